@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.25)
+project(rollcall VERSION 0.1.0 LANGUAGES CXX)
+
+option(ROLLCALL_CUDA "Build the GPU path if the CUDA Toolkit and NCCL are found" ON)
+option(ROLLCALL_TESTS "Define the test targets" ON)
+option(ROLLCALL_WERROR "Treat warnings as errors" OFF)
+set(ROLLCALL_SANITIZE "" CACHE STRING "Value for -fsanitize=")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(proto)
+add_subdirectory(common)
+add_subdirectory(coordinator)
+add_subdirectory(worker)
+add_subdirectory(cli)
+
+add_custom_target(programs DEPENDS rollcall rollcall-keeper rollcall-probe rollcall-train)
+
+if(ROLLCALL_TESTS)
+  add_subdirectory(tests)
+endif()

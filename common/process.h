@@ -1,0 +1,52 @@
+// Starting processes and looking at them.
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rollcall {
+
+using Environment = std::map<std::string, std::string>;
+
+Environment CurrentEnvironment();
+// Empty if it is unset.
+std::string Variable(const char* name);
+
+struct SpawnOptions {
+  // The program is looked up on this process's PATH.
+  std::vector<std::string> command;
+  Environment environment;
+  // For each descriptor number in the child, this process's descriptor to put there.
+  std::map<int, int> descriptors;
+  // The signal that the child gets when the spawning thread ends, or 0.
+  int parent_death_signal = 0;
+  // Signals that the child starts with blocked, so that none is lost before it can read them.
+  std::vector<int> blocked_signals;
+};
+
+// The child leads a new process group, so a terminal's Ctrl-C does not reach it. NotFound if there
+// is no such program.
+absl::StatusOr<pid_t> Spawn(const SpawnOptions& options);
+
+std::string OwnProgram();
+// The path of a program that is installed beside this one.
+std::string SiblingProgram(const std::string& name);
+
+struct ProcessInfo {
+  // As in ps: 'T' is stopped by a signal, 't' is stopped by a debugger.
+  char state = 0;
+  pid_t parent = 0;
+};
+std::optional<ProcessInfo> InspectProcess(pid_t pid);
+
+// Makes this process the parent of every descendant that loses its own.
+void BecomeSubreaper();
+// Those that have ended and are not reaped too.
+std::vector<pid_t> OwnChildren();
+
+}  // namespace rollcall

@@ -1,0 +1,49 @@
+#include "common/rpc/channel.h"
+
+#include <grpc/support/log.h>
+#include <grpcpp/create_channel.h>
+
+#include <cstdlib>
+
+#include "common/process.h"
+
+namespace rollcall {
+
+void ConfigureGrpc() {
+  // The system's resolver, so that names mean what they mean to Gloo, NCCL and ping.
+  setenv("GRPC_DNS_RESOLVER", "native", 0);
+  // Every failure that matters comes back as a status, and is told in our own words.
+  if (Variable("GRPC_VERBOSITY").empty()) gpr_set_log_function([](gpr_log_func_args*) {});
+}
+
+std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // Despite its name, this is how long one attempt to connect may take.
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * kKeepaliveMilliseconds);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  arguments.SetMaxReceiveMessageSize(256 << 20);
+  return grpc::CreateCustomChannel("dns:///" + address.ToString(),
+                                   grpc::InsecureChannelCredentials(), arguments);
+}
+
+void AddToken(grpc::ClientContext& context, const std::string& token) {
+  context.AddMetadata(kAuthorizationKey, kBearerPrefix + token);
+}
+
+std::string DescribeFailure(const grpc::Status& status) {
+  const std::string message = status.error_message();
+  const auto mentions = [&](const char* text) { return message.find(text) != std::string::npos; };
+  if (status.ok()) return "it closed the connection";
+  if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED) return "it did not answer in time";
+  if (mentions("DNS resolution failed")) return "the name does not resolve";
+  if (mentions("Connection refused")) return "nothing listens there";
+  if (mentions("Socket closed") || mentions("Connection reset")) return "the connection broke";
+  return message;
+}
+
+}  // namespace rollcall

@@ -1,0 +1,31 @@
+// How every client reaches the coordinator.
+#pragma once
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+
+#include <memory>
+#include <string>
+
+#include "common/address.h"
+
+namespace rollcall {
+
+inline constexpr const char* kAuthorizationKey = "authorization";
+inline constexpr const char* kBearerPrefix = "Bearer ";
+// Clients ping this often, and the server allows it.
+inline constexpr int kKeepaliveMilliseconds = 5000;
+
+// Sets variables that gRPC reads once. Call it before starting threads, and after copying the
+// environment that children should get.
+void ConfigureGrpc();
+
+// A connection of its own that ignores proxy variables and looks the name up afresh.
+std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address);
+
+void AddToken(grpc::ClientContext& context, const std::string& token);
+
+// Why a call did not get through, without gRPC's internals.
+std::string DescribeFailure(const grpc::Status& status);
+
+}  // namespace rollcall

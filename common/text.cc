@@ -1,0 +1,138 @@
+#include "common/text.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <numeric>
+
+namespace rollcall {
+namespace {
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+// The length of the printable multi-byte character at the start of `text`, or 0.
+size_t WideCharacterLength(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  const size_t length = lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : 2;
+  if (lead < 0xC2 || lead > 0xF4 || text.size() < length) return 0;
+  uint32_t code = lead & (0x7FU >> length);
+  for (size_t i = 1; i < length; ++i) {
+    if ((text[i] & 0xC0) != 0x80) return 0;
+    code = code << 6 | (text[i] & 0x3F);
+  }
+  const uint32_t least = length == 2 ? 0xA0 : length == 3 ? 0x800 : 0x10000;
+  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
+  return code >= least && code <= 0x10FFFF && !surrogate ? length : 0;
+}
+
+}  // namespace
+
+std::string_view Trim(std::string_view text) {
+  while (!text.empty() && absl::ascii_isspace(text.front())) text.remove_prefix(1);
+  while (!text.empty() && absl::ascii_isspace(text.back())) text.remove_suffix(1);
+  return text;
+}
+
+std::string Lowercase(std::string_view text) { return absl::AsciiStrToLower(std::string(text)); }
+
+std::vector<std::string_view> Split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  while (true) {
+    const size_t end = text.find(separator);
+    parts.push_back(text.substr(0, end));
+    if (end == std::string_view::npos) return parts;
+    text.remove_prefix(end + 1);
+  }
+}
+
+std::string Join(const std::vector<std::string>& parts, std::string_view separator) {
+  std::string text;
+  for (size_t i = 0; i < parts.size(); ++i) text.append(i == 0 ? "" : separator).append(parts[i]);
+  return text;
+}
+
+std::optional<int64_t> ParseInteger(std::string_view text) {
+  int64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+std::string Count(uint64_t number, std::string_view noun) {
+  return fmt::format("{} {}{}", number, noun, number == 1 ? "" : "s");
+}
+
+std::string ListInWords(const std::vector<std::string>& items) {
+  constexpr size_t kMostNamed = 4;
+  if (items.size() <= 1) return Join(items, "");
+  if (items.size() > kMostNamed + 1) {
+    return fmt::format("{} and {} more", Join({items.begin(), items.begin() + kMostNamed}, ", "),
+                       items.size() - kMostNamed);
+  }
+  return Join({items.begin(), items.end() - 1}, ", ") + " and " + items.back();
+}
+
+std::string Nearest(std::string_view word, const std::vector<std::string>& candidates) {
+  word = word.substr(0, 64);
+  const auto best = std::min_element(
+      candidates.begin(), candidates.end(),
+      [&](const auto& a, const auto& b) { return EditDistance(word, a) < EditDistance(word, b); });
+  return best == candidates.end() ? "" : *best;
+}
+
+std::string PlainText(std::string_view text) {
+  std::string plain;
+  while (!text.empty()) {
+    size_t length = 1;
+    if (text.starts_with("\x1b[")) {
+      length = std::min(text.find_first_not_of("0123456789;?", 2), text.size() - 1) + 1;
+    } else if (absl::ascii_isprint(text[0]) || text[0] == '\n' || text[0] == '\t') {
+      plain += text[0];
+    } else if (const size_t wide = WideCharacterLength(text); wide > 0) {
+      length = wide;
+      plain += text.substr(0, wide);
+    } else if (text[0] != '\r') {
+      plain += '?';
+    }
+    text.remove_prefix(length);
+  }
+  return plain;
+}
+
+std::string Indent(std::string_view text, std::string_view prefix) {
+  if (text.ends_with('\n')) text.remove_suffix(1);
+  std::string indented;
+  if (text.empty()) return indented;
+  for (const std::string_view line : Split(text, '\n')) {
+    indented.append(prefix).append(line) += '\n';
+  }
+  return indented;
+}
+
+std::string ShellWords(const std::vector<std::string>& words) {
+  std::vector<std::string> quoted;
+  for (const std::string& word : words) {
+    const bool plain = !word.empty() && std::all_of(word.begin(), word.end(), [](char c) {
+      return absl::ascii_isalnum(c) || std::string_view("-_./:=,@+").find(c) != std::string::npos;
+    });
+    quoted.push_back(plain ? word : "'" + absl::StrReplaceAll(word, {{"'", "'\\''"}}) + "'");
+  }
+  return Join(quoted, " ");
+}
+
+}  // namespace rollcall

@@ -1,0 +1,40 @@
+// Small pieces of reading and writing text.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace rollcall {
+
+std::string_view Trim(std::string_view text);
+std::string Lowercase(std::string_view text);
+// Keeps empty parts.
+std::vector<std::string_view> Split(std::string_view text, char separator);
+std::string Join(const std::vector<std::string>& parts, std::string_view separator);
+
+// The whole of `text` as a decimal integer.
+std::optional<int64_t> ParseInteger(std::string_view text);
+
+// "1 rank", "3 ranks".
+std::string Count(uint64_t number, std::string_view noun);
+
+// "a", "a and b", "a, b and c", or "a, b, c, d and 7 more".
+std::string ListInWords(const std::vector<std::string>& items);
+
+// The candidate that `word` is most likely a misspelling of.
+std::string Nearest(std::string_view word, const std::vector<std::string>& candidates);
+
+// Valid UTF-8 without colour codes or control characters other than newline and tab, so that text
+// from a worker is safe in a message and on a terminal.
+std::string PlainText(std::string_view text);
+
+// Each line of `text` with `prefix` before it and a newline after it.
+std::string Indent(std::string_view text, std::string_view prefix);
+
+// A command line that can be pasted into a shell.
+std::string ShellWords(const std::vector<std::string>& words);
+
+}  // namespace rollcall

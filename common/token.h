@@ -1,0 +1,23 @@
+// The secret that a job's processes and clients share.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <string_view>
+
+namespace rollcall {
+
+inline constexpr const char* kTokenVariable = "ROLLCALL_TOKEN";
+inline constexpr std::string_view kHowToShareToken =
+    "set ROLLCALL_TOKEN to the same secret on every machine, or copy the coordinator's "
+    "~/.config/rollcall/token to them";
+
+// $ROLLCALL_TOKEN, else the contents of `token_file` if that is not empty, else a private file in
+// the user's config folder, which is made on first use.
+absl::StatusOr<std::string> LoadToken(const std::string& token_file);
+
+// Takes the same time wherever the two differ.
+bool TokensMatch(std::string_view given, std::string_view expected);
+
+}  // namespace rollcall

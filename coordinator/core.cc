@@ -1,0 +1,411 @@
+#include "coordinator/core.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "coordinator/membership.h"
+#include "coordinator/status_view.h"
+
+namespace rollcall::coordinator {
+namespace {
+
+// Signals that reach several processes within this time are taken to be one request.
+constexpr absl::Duration kSignalSpread = absl::Milliseconds(300);
+// After SIGTERM, and after the outcome, agents have this long to show up.
+constexpr absl::Duration kLinger = absl::Seconds(1);
+
+v1::Stop MakeStop(int signal, int exit_status, const std::string& reason) {
+  v1::Stop stop;
+  stop.set_signal(signal);
+  stop.set_exit_status(exit_status);
+  stop.set_reason(reason);
+  return stop;
+}
+
+uint64_t ProgressMark(const v1::Report& report) {
+  uint64_t mark = 0;
+  for (const v1::RankReport& rank : report.ranks()) mark += rank.progress().version() + rank.launch();
+  return mark;
+}
+
+}  // namespace
+
+Core::Core(Options options, std::optional<v1::SavedRun> saved, uint64_t seed, Time start)
+    : random_(seed),
+      clock_(start.monotonic),
+      job_(std::move(options), random_.Next() | 1, start.monotonic),
+      admission_(job_, std::move(saved)),
+      told_waiting_at_(start.monotonic) {
+  SetTime(start);
+}
+
+void Core::SetTime(Time now) {
+  job_.now = clock_.Read(now.monotonic);
+  job_.journal.SetTime(now.unix_seconds);
+}
+
+Task* Core::TaskOf(ConnectionId connection) {
+  const auto found = connections_.find(connection);
+  const bool current = found != connections_.end() && found->second->connection == connection;
+  return current ? found->second : nullptr;
+}
+
+void Core::OnMessage(ConnectionId from, const v1::AgentMessage& message) {
+  Task* task = TaskOf(from);
+  if (task == nullptr) {
+    if (message.has_hello() && !connections_.contains(from)) OnHello(from, message.hello());
+    return;
+  }
+  task->heard = job_.now;
+  if (message.has_hello()) task->directive_due = urgent_ = true;
+  if (message.has_report()) OnReport(*task, message.report());
+  if (message.has_request()) OnRequest(from, *task, message.request());
+  if (message.has_stack()) watch_.OnStack(message.stack());
+}
+
+void Core::OnHello(ConnectionId from, const v1::Hello& hello) {
+  urgent_ = true;
+  auto admitted = admission_.Admit(hello);
+  if (auto* refusal = std::get_if<v1::Refusal>(&admitted)) {
+    *effects_.send.emplace_back(from, v1::CoordinatorMessage()).second.mutable_refusal() = *refusal;
+    return;
+  }
+  Task& task = *std::get<Task*>(admitted);
+  connections_[from] = &task;
+  task.connection = from;
+  task.heard = job_.now;
+  task.directive = 0;
+  task.directive_due = true;
+  OnReport(task, hello.report());
+}
+
+void Core::OnReport(Task& task, const v1::Report& report) {
+  if (report.sequence() < task.report.sequence()) return;
+  if (report.revision() != task.report.revision()) urgent_ = true;
+  // A plain heartbeat that has not seen the last directive suggests that it was lost.
+  if (report.directive() < task.directive && report.revision() == task.report.revision()) {
+    task.directive_due = true;
+  }
+  if (task.member && ProgressMark(report) != ProgressMark(task.report)) job_.last_progress = job_.now;
+  task.report = report;
+
+  if (report.resident() && !std::exchange(job_.resident, true)) job_.Announce();
+  if (report.has_stop()) BeginStop(report.stop());
+  if (report.leaving() && !task.leaving && !leave_asked_) leave_asked_ = job_.now;
+  if (!job_.InGeneration(task)) return;
+  if (report.barriers_passed() > job_.barriers_passed) {
+    job_.barriers_passed = report.barriers_passed();
+    job_.Announce();
+  }
+  for (const v1::RankReport& rank : report.ranks()) {
+    job_.furthest_step = std::max(job_.furthest_step, rank.progress().step());
+    job_.latest_step = std::max(job_.latest_step, rank.progress().step());
+    job_.saved_step = std::max(job_.saved_step, rank.state().saved_step());
+  }
+}
+
+void Core::OnRequest(ConnectionId from, const Task& task, const v1::StoreRequest& request) {
+  std::vector<KeyStore::Answer> answers;
+  const bool own_rank = request.rank() - task.assignment.first_rank() < task.rank_count;
+  if (!task.member || !own_rank || request.generation_id() != job_.generation.id()) {
+    answers.push_back(KeyStore::Refuse(from, request, "its generation has ended"));
+  } else {
+    if (std::exchange(store_generation_, job_.generation.id()) != job_.generation.id()) store_ = {};
+    answers = store_.Handle(from, request);
+  }
+  for (KeyStore::Answer& answer : answers) {
+    if (TaskOf(answer.connection) == nullptr) continue;
+    *effects_.send.emplace_back(answer.connection, v1::CoordinatorMessage()).second.mutable_reply() =
+        std::move(answer.reply);
+  }
+}
+
+void Core::OnDisconnected(ConnectionId connection) {
+  if (Task* task = TaskOf(connection)) {
+    task->connection.reset();
+    urgent_ = true;
+    if (!job_.outcome) job_.journal.Note(v1::Event::INFO, "left", task->name + " disconnected");
+  }
+  connections_.erase(connection);
+}
+
+void Core::OnSignal(int signal) {
+  urgent_ = true;
+  if (signal != SIGINT) {
+    if (!terminated_) terminated_ = job_.now;
+    return;
+  }
+  v1::Stop stop = MakeStop(SIGINT, kExitRequeue, "the coordinator got SIGINT");
+  stop.set_force(job_.stop.has_value());
+  BeginStop(stop);
+}
+
+void Core::NoteRefusal(const std::string& peer, const std::string& why) {
+  if (told_refusal_at_ && job_.now - *told_refusal_at_ < absl::Seconds(10)) return;
+  told_refusal_at_ = job_.now;
+  job_.journal.Note(v1::Event::WARNING, "refused", fmt::format("turned away {}: {}", peer, why));
+}
+
+std::string Core::Stop() {
+  if (job_.outcome) return "The job has already ended.";
+  BeginStop(MakeStop(SIGTERM, kExitDone, "of 'rollcall stop'"));
+  return fmt::format("Stopping job '{}'.", job_.options.job);
+}
+
+absl::StatusOr<std::string> Core::Drain(const std::string& task) {
+  return coordinator::Drain(job_, task);
+}
+
+absl::StatusOr<std::string> Core::Resume(const std::string& task) {
+  return coordinator::Resume(job_, task);
+}
+
+v1::JobStatus Core::Status() { return ViewStatus(job_, watch_.HangTimeout()); }
+
+Effects Core::Advance() {
+  if (std::exchange(urgent_, false) || job_.now - last_step_ >= kTick) {
+    last_step_ = job_.now;
+    for (std::optional<Stage> before; before != job_.stage;) {
+      before = job_.stage;
+      Step();
+    }
+    ConsiderExit();
+
+    std::erase_if(connections_, [&](const auto& entry) {
+      const bool stale = entry.second->connection != entry.first;
+      if (stale) effects_.close.push_back(entry.first);
+      return stale;
+    });
+    for (Task& task : job_.tasks) {
+      if (!task.connection || !std::exchange(task.directive_due, false)) continue;
+      ++task.directive;
+      *effects_.send.emplace_back(*task.connection, v1::CoordinatorMessage())
+           .second.mutable_directive() = DirectiveFor(task);
+    }
+    // Until the run has begun, a record would hide that of a run which the agents may yet claim.
+    v1::RunRecord record = Record();
+    const std::string summary = record.SerializeAsString();
+    if ((job_.generation.number() > 0 || job_.outcome) && std::exchange(recorded_, summary) != summary) {
+      record.set_furthest_step(job_.furthest_step);
+      effects_.record = std::move(record);
+    }
+  }
+  effects_.journal = job_.journal.TakeChanges();
+  return std::exchange(effects_, {});
+}
+
+void Core::Step() {
+  if (job_.stage == Stage::kEnded) return;
+  GrantLeave();
+  if (job_.stop && (job_.stop->force() || job_.now - job_.stop_since > job_.options.stop_timeout)) {
+    const bool second_interrupt = job_.stop->force();
+    job_.stop->set_force(true);
+    EndStopped(second_interrupt ? " The ranks were killed." : " The ranks were killed at --stop-timeout.");
+  } else if (job_.stage == Stage::kGathering) {
+    Gather();
+  } else if (job_.stage == Stage::kRunning) {
+    Run();
+  } else {
+    recovery_.NoteFaults({});
+    if (const auto decision = recovery_.TryCloseFence()) {
+      not_before_ = job_.now + decision->delay;
+      if (!decision->give_up.empty()) End(v1::FAILED, kExitFailed, "The job failed: " + decision->give_up);
+    }
+  }
+}
+
+void Core::Gather() {
+  recovery_.NoteFaults({});
+  const std::vector<Task*> group = ChooseGroup(job_);
+  if (job_.stop) {
+    const bool state_to_save = std::any_of(group.begin(), group.end(), [](const Task* task) {
+      const auto& ranks = task->report.ranks();
+      return std::any_of(ranks.begin(), ranks.end(), [](const v1::RankReport& rank) {
+        return rank.state().has_state() && !rank.has_exit();
+      });
+    });
+    if (!state_to_save && recovery_.MayRegroup()) return EndStopped("");
+  }
+  if (!group.empty() && recovery_.MayRegroup()) {
+    if (job_.now >= not_before_) FormGeneration(job_, group, random_.Next() | 1);
+    return;
+  }
+
+  if (job_.now - job_.stage_since > job_.options.join_timeout) {
+    const std::vector<Task*> missing = MissingTasks(job_);
+    const std::string why = fmt::format(
+        "{} did not {} within {} (--join-timeout)",
+        missing.empty() ? "enough tasks" : ListInWords(NamesOf(missing)),
+        job_.generation.number() == 0 ? "join" : "come back", Describe(job_.options.join_timeout));
+    if (job_.generation.number() == 0) return End(v1::FAILED, kExitFailed, "The job failed: " + why + ".");
+    job_.adoption.reset();
+    return BeginStop(MakeStop(SIGTERM, kExitRequeue, why));
+  }
+  const absl::Duration quiet = job_.now - std::max(told_waiting_at_, job_.stage_since);
+  if (quiet < absl::Seconds(1)) return;
+  const std::string waiting = DescribeWait(job_);
+  if (waiting != told_waiting_ || quiet > absl::Minutes(1)) {
+    job_.journal.Note(v1::Event::INFO, "waiting", told_waiting_ = waiting);
+    told_waiting_at_ = job_.now;
+  }
+}
+
+void Core::Run() {
+  const std::vector<Member> members = job_.Members();
+  if (recovery_.NoteFaults(members)) return job_.Enter(Stage::kFencing);
+  recovery_.NoteRecovery(members);
+  PassBarriers(members);
+  if (auto verdict = watch_.Inspect(members)) {
+    recovery_.Convict(*std::move(verdict));
+    return job_.Enter(Stage::kFencing);
+  }
+
+  const bool stopping_commands = job_.stop && !job_.resident;
+  bool all_done = members.size() == job_.world_size;
+  bool stopped = stopping_commands;
+  for (const Member& member : members) {
+    all_done = all_done && (member.Done() || (stopping_commands && member.rank->has_exit()));
+    stopped = stopped || member.State().stopped();
+  }
+  if (all_done && stopped && job_.stop) return EndStopped("");
+  if (all_done && !stopped) {
+    const size_t incidents = job_.journal.incidents().empty() ? 0 : job_.journal.incidents().back().id();
+    return End(v1::SUCCEEDED, kExitDone,
+               fmt::format("The job succeeded: {} finished{}, with {}.", Count(job_.world_size, "rank"),
+                           job_.latest_step > 0 ? " " + Count(job_.latest_step, "step") : "",
+                           incidents == 0 ? "no incident" : Count(incidents, "incident")));
+  }
+  if (const std::string reason = ReasonToRegroup(job_, members); !reason.empty()) {
+    job_.journal.Note(v1::Event::INFO, "regroup", "regrouping: " + reason);
+    job_.Enter(Stage::kFencing);
+  }
+}
+
+void Core::PassBarriers(const std::vector<Member>& members) {
+  const bool all_entered = std::all_of(members.begin(), members.end(), [&](const Member& member) {
+    return member.State().barriers_entered() > job_.barriers_passed;
+  });
+  if (all_entered && members.size() == job_.world_size) {
+    ++job_.barriers_passed;
+    job_.Announce();
+  }
+}
+
+void Core::GrantLeave() {
+  if (!leave_asked_ || job_.now - *leave_asked_ < kSignalSpread) return;
+  leave_asked_.reset();
+  std::vector<Task*> asking;
+  size_t staying = 0;
+  for (Task& task : job_.tasks) {
+    if (task.report.leaving() && !task.leaving) asking.push_back(&task);
+    if (!task.report.leaving() && task.Available() && !job_.Silent(task)) ++staying;
+  }
+  if (asking.empty() || job_.stop) return;
+  const std::string who = ListInWords(NamesOf(asking)) + " got SIGTERM";
+  if (staying < job_.MinTasks()) return BeginStop(MakeStop(SIGTERM, kExitRequeue, who));
+  job_.journal.Note(v1::Event::INFO, "drain", who + ", and the job goes on without");
+  for (Task* task : asking) task->leaving = task->directive_due = true;
+}
+
+void Core::BeginStop(const v1::Stop& stop) {
+  if (job_.outcome || (job_.stop && (job_.stop->force() || !stop.force()))) return;
+  urgent_ = true;
+  job_.Announce();
+  if (job_.stop) return job_.stop->set_force(true);
+  job_.stop = stop;
+  job_.stop->set_reason(PlainText(stop.reason().substr(0, 500)));
+  job_.stop_since = job_.now;
+  job_.journal.Note(v1::Event::INFO, "stopping", "stopping, because " + job_.stop->reason());
+}
+
+void Core::EndStopped(const std::string& how) {
+  std::string summary = "The job was stopped";
+  if (job_.latest_step > 0) summary += fmt::format(" at step {}", job_.latest_step);
+  summary += fmt::format(", because {}.{}", job_.stop->reason(), how);
+  if (job_.saved_step > 0) {
+    summary += fmt::format(" Its newest checkpoint is of step {}.", job_.saved_step);
+  } else if (job_.resident) {
+    summary += " No checkpoint was saved.";
+  }
+  End(v1::STOPPED, job_.stop->exit_status(), summary);
+}
+
+void Core::End(v1::JobState state, int exit_status, const std::string& summary) {
+  v1::Outcome& outcome = job_.outcome.emplace();
+  outcome.set_state(state);
+  outcome.set_exit_status(exit_status);
+  outcome.set_summary(summary);
+  job_.journal.UpdateOpen([&](v1::Incident& incident) {
+    incident.set_open(false);
+    incident.set_action(state == v1::FAILED && incident.interrupted() ? "The job was ended."
+                                                                      : "None: the job ended.");
+  });
+  job_.journal.Note(state == v1::FAILED ? v1::Event::ERROR : v1::Event::INFO, "ended", summary);
+  job_.Enter(Stage::kEnded);
+}
+
+void Core::ConsiderExit() {
+  if (job_.outcome) {
+    const absl::Duration since = job_.now - job_.stage_since;
+    const bool all_told = std::all_of(job_.tasks.begin(), job_.tasks.end(), [&](const Task& task) {
+      if (task.report.order() == v1::ORDER_EXIT) return true;
+      const bool expected = task.member || job_.adoption;
+      return !task.connection && (!expected || since > kLinger);
+    });
+    if (all_told || since > job_.options.heartbeat_timeout) {
+      effects_.exit_status = job_.outcome->exit_status();
+    }
+  } else if (terminated_ && job_.now - *terminated_ > kLinger && !job_.stop && !leave_asked_) {
+    // No agent was signalled too, so only this process is meant to go.
+    job_.journal.Note(v1::Event::INFO, "terminated",
+                      "exiting on SIGTERM; training goes on, and a new coordinator can take it up");
+    effects_.exit_status = kExitRequeue;
+  }
+}
+
+v1::Directive Core::DirectiveFor(const Task& task) const {
+  v1::Directive directive;
+  directive.set_sequence(task.directive);
+  if (job_.outcome) {
+    directive.set_order(v1::ORDER_EXIT);
+    *directive.mutable_outcome() = *job_.outcome;
+  } else if (job_.HasGeneration() && task.assignment.generation().id() == job_.generation.id()) {
+    // This includes a task that was evicted and is back, which must not abort before the others
+    // are fenced.
+    directive.set_order(job_.stage == Stage::kRunning ? v1::ORDER_RUN : v1::ORDER_FENCE);
+    *directive.mutable_assignment() = task.assignment;
+    directive.set_barriers_passed(job_.barriers_passed);
+  } else if (task.drained || (task.leaving && !job_.stop)) {
+    directive.set_order(v1::ORDER_STAND_BY);
+  }
+  for (const v1::RankReport& rank : task.report.ranks()) {
+    if (std::count(task.kill.begin(), task.kill.end(), rank.launch()) > 0) {
+      directive.add_kill(rank.launch());
+    }
+  }
+  if (job_.stop) *directive.mutable_stop() = *job_.stop;
+  directive.set_resident(job_.resident);
+  directive.set_elastic(job_.MinTasks() < job_.tasks.size());
+  directive.set_distrust_through(task.distrust_through);
+  directive.set_stack_request(task.stack_request);
+  directive.set_heartbeat_seconds(absl::ToDoubleSeconds(job_.HeartbeatInterval()));
+  directive.set_stop_timeout_seconds(absl::ToDoubleSeconds(job_.options.stop_timeout));
+  return directive;
+}
+
+v1::RunRecord Core::Record() const {
+  v1::RunRecord record;
+  record.set_run(job_.run);
+  record.set_job(job_.options.job);
+  *record.mutable_generation() = job_.generation;
+  record.set_restarts(job_.restarts);
+  for (const Task& task : job_.tasks) {
+    if (task.drained) record.add_drained(task.name);
+  }
+  if (job_.outcome) *record.mutable_outcome() = *job_.outcome;
+  return record;
+}
+
+}  // namespace rollcall::coordinator

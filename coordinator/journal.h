@@ -1,0 +1,60 @@
+// The run's events and incidents.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "proto/record.pb.h"
+
+namespace rollcall::coordinator {
+
+class Journal {
+ public:
+  // Older entries are forgotten.
+  static constexpr size_t kMaxEvents = 1000;
+  static constexpr size_t kMaxIncidents = 500;
+
+  struct Changes {
+    std::vector<v1::Event> events;
+    std::vector<v1::Incident> incidents;
+  };
+
+  // Stamps what follows.
+  void SetTime(double unix_seconds) { time_ = unix_seconds; }
+  double time() const { return time_; }
+
+  void Note(v1::Event::Level level, const std::string& kind, const std::string& message);
+
+  // Records and announces an incident. With `replacing`, it takes the place of that earlier
+  // account of the same fault. Returns its id.
+  uint32_t Open(v1::Incident incident, uint32_t replacing = 0);
+  // Does nothing if there is no such incident.
+  void Update(uint32_t id, const std::function<void(v1::Incident&)>& change);
+  void UpdateOpen(const std::function<void(v1::Incident&)>& change);
+  // Closes a warning that has passed, says so, and sets `id` to 0.
+  void Clear(uint32_t& id, const std::string& how);
+
+  const v1::Incident* Find(uint32_t id) const;
+  // The incidents that ended a generation, oldest first.
+  std::vector<const v1::Incident*> FaultsOf(uint32_t generation) const;
+
+  // Puts an earlier coordinator's entries before this one's.
+  void Restore(const v1::SavedRun& saved);
+
+  const std::deque<v1::Event>& events() const { return events_; }
+  const std::deque<v1::Incident>& incidents() const { return incidents_; }
+  Changes TakeChanges();
+
+ private:
+  double time_ = 0;
+  std::deque<v1::Event> events_;
+  // Ids rise by one.
+  std::deque<v1::Incident> incidents_;
+  std::vector<v1::Event> new_events_;
+  std::set<uint32_t> changed_incidents_;
+};
+
+}  // namespace rollcall::coordinator

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <absl/time/time.h>
+
+#include <optional>
+#include <string>
+
+#include "common/cluster_spec.h"
+
+namespace rollcall::coordinator {
+
+struct Options {
+  std::string job = "default";
+  ClusterSpec spec;
+  // Unset: 10 for resident ranks, and 0 for other commands.
+  std::optional<int> max_restarts;
+  // Unset: every task.
+  std::optional<int> min_tasks;
+  absl::Duration join_timeout = absl::Minutes(10);
+  absl::Duration heartbeat_timeout = absl::Seconds(5);
+  // Unset: learned from recent steps for resident ranks, and off for other commands.
+  std::optional<absl::Duration> hang_timeout;
+  absl::Duration stop_timeout = absl::Seconds(30);
+};
+
+}  // namespace rollcall::coordinator

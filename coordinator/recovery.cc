@@ -1,0 +1,195 @@
+#include "coordinator/recovery.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "coordinator/admission.h"
+
+namespace rollcall::coordinator {
+namespace {
+
+// What an agent gives a command between SIGTERM and SIGKILL.
+constexpr absl::Duration kTerminationGrace = absl::Seconds(5);
+
+bool Crashed(const Member& member) { return member.rank->has_exit() && !member.Done(); }
+
+template <typename Range, typename Value>
+bool Contains(const Range& range, const Value& value) {
+  return std::find(range.begin(), range.end(), value) != range.end();
+}
+
+// It can commit nothing more, or has been doomed.
+bool Fenced(const Job& job, const Member& member) {
+  if (member.rank->has_exit() || Contains(member.task->kill, member.rank->launch())) return true;
+  // A resident rank that has not spoken yet gets the fence with its first orders.
+  return job.resident && (!member.rank->has_state() || member.State().fenced());
+}
+
+}  // namespace
+
+bool Recovery::NoteFaults(const std::vector<Member>& members) {
+  const bool any_suspect = std::any_of(job_.tasks.begin(), job_.tasks.end(), [&](const Task& task) {
+    return task.member && job_.Suspect(task);
+  });
+  for (Task& task : job_.tasks) {
+    task.judged.resize(task.report.ranks_size());
+    for (int i = 0; i < task.report.ranks_size(); ++i) {
+      const Member member{&task, &task.report.ranks(i)};
+      if (!Crashed(member) || task.judged[i] >= member.rank->launch()) continue;
+      // A command exits when its peer vanishes, so its exit waits for the verdict on the peer.
+      if (any_suspect && !job_.resident && member.rank->exit().signal() != SIGKILL) continue;
+      task.judged[i] = member.rank->launch();
+      if (!member.rank->exit().asked()) NoteExit(member);
+    }
+  }
+  // Commands that are being stopped are expected to end in any way.
+  if (job_.stop && !job_.resident) return false;
+  return std::any_of(members.begin(), members.end(), [](const Member& member) {
+    return Crashed(member) || member.State().has_failure();
+  });
+}
+
+void Recovery::NoteExit(const Member& member) {
+  Verdict verdict = JudgeExit(member);
+  verdict.incident.set_generation(member.rank->generation());
+  for (const v1::Incident* fault : job_.journal.FaultsOf(member.rank->generation())) {
+    if (Contains(fault->culprit_ranks(), member.rank->rank())) return;
+    if (job_.resident && fault->kind() == verdict.incident.kind()) {
+      job_.journal.Update(fault->id(), [&](v1::Incident& incident) {
+        if (incident.culprit_ranks_size() < 3) {
+          incident.set_summary(incident.summary() + " " + verdict.incident.summary());
+        }
+        incident.add_culprit_ranks(member.rank->rank());
+        incident.set_bystanders(std::max(incident.bystanders(), 1U) - 1);
+        if (!Contains(incident.culprits(), member.task->name)) incident.add_culprits(member.task->name);
+      });
+      return;
+    }
+    // Resident ranks outlive a peer. Commands follow it down, but never by SIGKILL.
+    if (!job_.resident && member.rank->exit().signal() != SIGKILL) return;
+  }
+  watch_.Convict(std::move(verdict));
+}
+
+void Recovery::Convict(Verdict verdict) {
+  for (const Member& member : verdict.replace) {
+    member.task->kill.push_back(member.rank->launch());
+    member.task->directive_due = true;
+  }
+  const std::vector<Task*> evict = verdict.evict;
+  watch_.Convict(std::move(verdict));
+  for (Task* task : evict) Evict(job_, *task);
+}
+
+bool Recovery::MayRegroup() const {
+  if (!job_.adoption) return true;
+  const size_t back = std::count_if(job_.tasks.begin(), job_.tasks.end(), [&](const Task& task) {
+    return task.holder || job_.Claimed(task);
+  });
+  if (back == job_.tasks.size()) return true;
+  return job_.now - job_.adoption->since > job_.options.heartbeat_timeout &&
+         (job_.adoption->has_record || 2 * back > job_.tasks.size());
+}
+
+std::optional<RestartPolicy::Decision> Recovery::TryCloseFence() {
+  const absl::Duration waited = job_.now - job_.stage_since;
+  if (!MayRegroup() && waited < job_.options.join_timeout) return std::nullopt;
+  const bool overdue = waited > job_.options.heartbeat_timeout +
+                                    (job_.resident ? absl::ZeroDuration() : kTerminationGrace);
+
+  std::vector<Task*> lost;
+  for (Task& task : job_.tasks) {
+    if (!task.member) continue;
+    // A task that a restarted coordinator only presumed to be a member has nothing to fence.
+    const bool answered = !task.assignment.has_generation() ||
+                          (job_.InGeneration(task) && task.report.order() == v1::ORDER_FENCE);
+    if (job_.Suspect(task) || (!answered && overdue)) {
+      lost.push_back(&task);
+    } else if (!answered) {
+      return std::nullopt;
+    }
+  }
+  std::vector<Member> deaf;
+  for (const Member& member : job_.Members()) {
+    if (job_.Suspect(*member.task) || Contains(lost, member.task) || Fenced(job_, member)) continue;
+    if (!overdue || member.rank->process() == v1::RankReport::DEBUGGED) return std::nullopt;
+    deaf.push_back(member);
+  }
+
+  if (!deaf.empty()) {
+    Verdict verdict(v1::Incident::RANK_FROZEN,
+                    fmt::format("{} stayed frozen for {} when told to regroup.", DescribeAll(deaf),
+                                Describe(waited)));
+    for (const Member& member : deaf) verdict.Blame(member).replace.push_back(member);
+    Convict(std::move(verdict));
+  }
+  if (!lost.empty()) Convict(JudgeLoss(job_, lost, "its peers cannot go on with it"));
+  NoteFaults({});
+  if (job_.journal.FaultsOf(job_.generation.number()).empty() && !job_.stop) {
+    if (auto verdict = JudgeFailures(job_.Members())) Convict(*std::move(verdict));
+  }
+  RestartPolicy::Decision decision = Charge(job_.now - job_.generation_since);
+  watch_.Reset();
+  Disband(job_);
+  return decision;
+}
+
+RestartPolicy::Decision Recovery::Charge(absl::Duration lasted) {
+  const std::vector<const v1::Incident*> faults = job_.journal.FaultsOf(job_.generation.number());
+  if (faults.empty()) return {};
+  if (job_.stop) return {.delay = absl::Milliseconds(250)};
+  const v1::Incident& fault = *faults.front();
+  for (const Member& member : job_.Members()) {
+    if (job_.resident && member.rank->exit().status() == kExitBadInput) {
+      return {fault.summary() + " That status means bad input, which no restart can mend."};
+    }
+  }
+  RestartPolicy::Decision decision = policy_.Decide(
+      {fault, job_.resident, job_.furthest_step, lasted, job_.restarts, job_.MaxRestarts()});
+  if (decision.give_up.empty()) ++job_.restarts;
+  return decision;
+}
+
+void Recovery::NoteRecovery(const std::vector<Member>& members) {
+  const auto& incidents = job_.journal.incidents();
+  const auto pending = [](const v1::Incident& incident) {
+    return incident.open() && incident.interrupted();
+  };
+  if (std::none_of(incidents.rbegin(), incidents.rend(), pending) ||
+      members.size() < job_.world_size) {
+    return;
+  }
+  for (const Member& member : members) {
+    if (job_.resident && !member.State().has_restore()) return;
+  }
+
+  const v1::Restore& restore = members.front().State().restore();
+  uint64_t lost = 0;
+  std::string action = "Every rank was started again";
+  if (job_.resident && restore.source() == v1::Restore::REPLICA) {
+    action = fmt::format("Training went on from a survivor's state at step {}, with no step lost",
+                         restore.step());
+  } else if (job_.resident) {
+    lost = job_.latest_step - std::min(job_.latest_step, restore.step());
+    action = fmt::format("No replica survived, so training went back to {}step {}, with {} lost",
+                         restore.source() == v1::Restore::CHECKPOINT ? "the checkpoint of " : "",
+                         restore.step(), Count(lost, "step"));
+  }
+  job_.latest_step = restore.step();
+  job_.journal.UpdateOpen([&](v1::Incident& incident) {
+    if (!pending(incident)) return;
+    incident.set_open(false);
+    incident.set_action(action + ".");
+    // The loss is counted once, however many faults led to it.
+    incident.set_steps_lost(std::exchange(lost, 0));
+    incident.set_restored_time(job_.journal.time());
+    job_.journal.Note(v1::Event::INFO, "recovered",
+                      fmt::format("recovered from incident {} in {}. {}.", incident.id(),
+                                  Describe(absl::Seconds(job_.journal.time() -
+                                                         incident.interrupted_time())), action));
+  });
+}
+
+}  // namespace rollcall::coordinator

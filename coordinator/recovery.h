@@ -1,0 +1,41 @@
+// Ends a generation safely after a fault or on request, and accounts for what that cost.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "coordinator/restart_policy.h"
+#include "coordinator/watch.h"
+
+namespace rollcall::coordinator {
+
+class Recovery {
+ public:
+  Recovery(Job& job, Watch& watch) : job_(job), watch_(watch) {}
+
+  // Records ranks' exits. Says whether an exit or a failure means that the generation must end.
+  bool NoteFaults(const std::vector<Member>& members);
+
+  // Records the verdict, and evicts or dooms its culprits.
+  void Convict(Verdict verdict);
+
+  // Once every rank has stopped committing or been given up on, disbands the generation and
+  // decides what follows. Until then it returns nothing.
+  std::optional<RestartPolicy::Decision> TryCloseFence();
+
+  // Closes the open faults once the new generation's ranks all have their state.
+  void NoteRecovery(const std::vector<Member>& members);
+
+  // A restarted coordinator must not regroup on a partial view.
+  bool MayRegroup() const;
+
+ private:
+  void NoteExit(const Member& member);
+  RestartPolicy::Decision Charge(absl::Duration lasted);
+
+  Job& job_;
+  Watch& watch_;
+  RestartPolicy policy_;
+};
+
+}  // namespace rollcall::coordinator

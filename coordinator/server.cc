@@ -1,0 +1,240 @@
+#include "coordinator/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+
+#include <deque>
+#include <unordered_map>
+
+#include "common/rpc/channel.h"
+#include "common/status.h"
+#include "common/token.h"
+#include "proto/coordinator.grpc.pb.h"
+
+namespace rollcall::coordinator {
+namespace {
+
+constexpr size_t kMaxQueuedMessages = 4096;
+constexpr int kMaxBatch = 1024;
+constexpr int kMaxMessageBytes = 16 << 20;
+
+using Service = v1::Coordinator::AsyncService;
+
+// The tag of one operation in flight. It keeps its call alive until it has run.
+using Completion = std::function<void(bool ok)>;
+void* Then(Completion completion) { return new Completion(std::move(completion)); }
+
+gpr_timespec After(absl::Duration timeout) {
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_micros(absl::ToInt64Microseconds(timeout), GPR_TIMESPAN));
+}
+
+absl::StatusOr<v1::ControlReply> Said(const absl::StatusOr<std::string>& sentence) {
+  RETURN_IF_ERROR(sentence.status());
+  v1::ControlReply reply;
+  reply.set_message(*sentence);
+  return reply;
+}
+
+class GrpcServer : public Server {
+ public:
+  GrpcServer(std::string token, Core& core, std::function<void()> before_call)
+      : token_(std::move(token)), core_(core), before_call_(std::move(before_call)) {}
+
+  ~GrpcServer() override {
+    if (!server_) return;
+    // Replies that are on their way get a moment to leave.
+    Poll(absl::ZeroDuration());
+    server_->Shutdown(After(absl::Milliseconds(sessions_.empty() ? 200 : 0)));
+    queue_->Shutdown();
+    void* tag = nullptr;
+    bool ok = false;
+    while (queue_->Next(&tag, &ok)) delete static_cast<Completion*>(tag);
+  }
+
+  absl::Status Start(const HostPort& address) {
+    open_reads_ = IsLoopbackHost(address.host);
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                               kKeepaliveMilliseconds / 2);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+    builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
+    builder.RegisterService(&service_);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (!server_) return Failed("cannot listen on {}", address.ToString());
+    server_->GetHealthCheckService()->SetServingStatus(v1::Coordinator::service_full_name(), true);
+
+    AcceptSession();
+    Serve<v1::StatusRequest, v1::JobStatus>(&Service::RequestGetStatus, open_reads_,
+                                            [this](const auto&) { return core_.Status(); });
+    Serve<v1::EventsRequest, v1::EventsReply>(&Service::RequestListEvents, open_reads_, [this](const auto&) {
+      const auto& events = core_.job().journal.events();
+      v1::EventsReply reply;
+      reply.mutable_events()->Assign(events.begin(), events.end());
+      return reply;
+    });
+    Serve<v1::StopRequest, v1::ControlReply>(&Service::RequestStopJob, false,
+                                             [this](const auto&) { return Said(core_.Stop()); });
+    Serve<v1::TaskRequest, v1::ControlReply>(&Service::RequestDrainTask, false,
+        [this](const auto& request) { return Said(core_.Drain(request.task())); });
+    Serve<v1::TaskRequest, v1::ControlReply>(&Service::RequestResumeTask, false,
+        [this](const auto& request) { return Said(core_.Resume(request.task())); });
+    return absl::OkStatus();
+  }
+
+  void Poll(absl::Duration timeout) override {
+    void* tag = nullptr;
+    bool ok = false;
+    for (int handled = 0; handled < kMaxBatch; ++handled) {
+      const gpr_timespec deadline = handled == 0 ? After(timeout) : gpr_inf_past(GPR_CLOCK_MONOTONIC);
+      if (queue_->AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return;
+      const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
+      before_call_();
+      (*completion)(ok);
+    }
+  }
+
+  void Send(ConnectionId to, v1::CoordinatorMessage message) override {
+    const auto found = sessions_.find(to);
+    if (found == sessions_.end()) return;
+    Session& session = *found->second;
+    if (session.outbox.size() >= kMaxQueuedMessages) return Close(to);
+    session.outbox.push_back(std::move(message));
+    if (session.outbox.size() == 1) Write(found->second);
+  }
+
+  void Close(ConnectionId connection) override {
+    const auto found = sessions_.find(connection);
+    if (found != sessions_.end()) found->second->context.TryCancel();
+  }
+
+ private:
+  struct Session {
+    ConnectionId id{};
+    grpc::ServerContext context;
+    grpc::ServerAsyncReaderWriter<v1::CoordinatorMessage, v1::AgentMessage> stream{&context};
+    v1::AgentMessage incoming;
+    // Its front is being written.
+    std::deque<v1::CoordinatorMessage> outbox;
+  };
+
+  grpc::Status Authenticate(const grpc::ServerContext& context) {
+    const auto entry = context.client_metadata().find(kAuthorizationKey);
+    const bool given = entry != context.client_metadata().end();
+    if (given && TokensMatch({entry->second.data(), entry->second.size()}, kBearerPrefix + token_)) {
+      return grpc::Status::OK;
+    }
+    const std::string why = fmt::format("the token is {}; {}", given ? "not this job's" : "missing",
+                                        kHowToShareToken);
+    core_.NoteRefusal(context.peer(), why);
+    return {grpc::StatusCode::UNAUTHENTICATED, why};
+  }
+
+  void AcceptSession() {
+    auto session = std::make_shared<Session>();
+    session->id = ConnectionId{++connections_};
+    service_.RequestSession(&session->context, &session->stream, queue_.get(), queue_.get(),
+                            Then([this, session](bool ok) {
+                              if (!ok) return;
+                              AcceptSession();
+                              const grpc::Status allowed = Authenticate(session->context);
+                              if (!allowed.ok()) {
+                                return session->stream.Finish(allowed, Then([session](bool) {}));
+                              }
+                              sessions_[session->id] = session;
+                              Read(session);
+                            }));
+  }
+
+  void Read(const std::shared_ptr<Session>& session) {
+    session->stream.Read(&session->incoming, Then([this, session](bool ok) {
+                           if (ok) {
+                             core_.OnMessage(session->id, session->incoming);
+                             return Read(session);
+                           }
+                           sessions_.erase(session->id);
+                           session->context.TryCancel();
+                           core_.OnDisconnected(session->id);
+                         }));
+  }
+
+  void Write(const std::shared_ptr<Session>& session) {
+    session->stream.Write(session->outbox.front(), Then([this, session](bool ok) {
+                            if (!ok) return;
+                            session->outbox.pop_front();
+                            if (!session->outbox.empty()) Write(session);
+                          }));
+  }
+
+  template <typename Request, typename Reply>
+  using Accept = void (Service::*)(grpc::ServerContext*, Request*,
+                                   grpc::ServerAsyncResponseWriter<Reply>*, grpc::CompletionQueue*,
+                                   grpc::ServerCompletionQueue*, void*);
+
+  template <typename Request, typename Reply>
+  void Serve(Accept<Request, Reply> accept, bool open,
+             const std::function<absl::StatusOr<Reply>(const Request&)>& handle) {
+    struct Call {
+      grpc::ServerContext context;
+      Request request;
+      grpc::ServerAsyncResponseWriter<Reply> writer{&context};
+    };
+    auto call = std::make_shared<Call>();
+    const auto answer = [this, accept, open, handle, call](bool ok) {
+      if (!ok) return;
+      Serve<Request, Reply>(accept, open, handle);
+      grpc::Status status = open ? grpc::Status::OK : Authenticate(call->context);
+      if (status.ok()) status = CheckJob(call->request.job());
+      void* done = Then([call](bool) {});
+      if (!status.ok()) return call->writer.FinishWithError(status, done);
+      const absl::StatusOr<Reply> reply = handle(call->request);
+      if (reply.ok()) return call->writer.Finish(*reply, status, done);
+      call->writer.FinishWithError(
+          {static_cast<grpc::StatusCode>(reply.status().code()), Message(reply.status())}, done);
+    };
+    (service_.*accept)(&call->context, &call->request, &call->writer, queue_.get(), queue_.get(),
+                       Then(answer));
+  }
+
+  grpc::Status CheckJob(const std::string& asked) const {
+    const std::string& own = core_.job().options.job;
+    if (asked.empty() || asked == own) return grpc::Status::OK;
+    return {grpc::StatusCode::FAILED_PRECONDITION,
+            fmt::format("this coordinator runs job '{}', not '{:.100}'", own, asked)};
+  }
+
+  const std::string token_;
+  Core& core_;
+  const std::function<void()> before_call_;
+  bool open_reads_ = false;
+
+  Service service_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  uint64_t connections_ = 0;
+  std::unordered_map<ConnectionId, std::shared_ptr<Session>> sessions_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const HostPort& address, std::string token,
+                                                       Core& core,
+                                                       std::function<void()> before_call) {
+  // gRPC does not say why it cannot listen, and is content with one of a name's addresses.
+  const absl::Status free = TryPort(address).status();
+  if (absl::IsAlreadyExists(free)) {
+    return Failed("{}; is another coordinator running? 'ss -ltnp sport = :{}' names the process, "
+                  "and --listen picks another port", Message(free), address.port);
+  }
+  RETURN_IF_ERROR(free);
+  auto server = std::make_unique<GrpcServer>(std::move(token), core, std::move(before_call));
+  RETURN_IF_ERROR(server->Start(address));
+  return server;
+}
+
+}  // namespace rollcall::coordinator

@@ -1,0 +1,262 @@
+#include "coordinator/watch.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "coordinator/stall_verdicts.h"
+
+namespace rollcall::coordinator {
+namespace {
+
+// A stall is told, and then acted on, after the longer of a floor and a multiple of the longest
+// recent step.
+constexpr absl::Duration kLeastWarning = absl::Seconds(3);
+constexpr int kStepsToWarn = 4;
+constexpr absl::Duration kLeastHangTimeout = absl::Seconds(10);
+constexpr int kStepsToAct = 10;
+// A phase is warned of after this part of its budget.
+constexpr int kBudgetPartToWarn = 10;
+// For a rank that has not written to its page yet.
+constexpr absl::Duration kStartUpBudget = absl::Minutes(10);
+
+constexpr absl::Duration kFrozenToWarn = absl::Seconds(1);
+constexpr absl::Duration kSlowToWarn = absl::Seconds(5);
+
+absl::Duration Budget(const Member& member) {
+  const v1::Progress& progress = member.rank->progress();
+  return progress.version() == 0 ? kStartUpBudget : absl::Seconds(progress.budget_seconds());
+}
+
+// Time is owed to those who are waited for, not to those who wait.
+absl::Duration GroupBudget(const std::vector<Member>& members) {
+  std::optional<absl::Duration> working;
+  absl::Duration waiting;
+  for (const Member& member : members) {
+    if (member.Done()) continue;
+    if (IsWaiting(member)) {
+      waiting = std::max(waiting, Budget(member));
+    } else {
+      working = std::max(working.value_or(absl::ZeroDuration()), Budget(member));
+    }
+  }
+  return working.value_or(waiting);
+}
+
+template <typename Range>
+bool Same(const Range& a, const Range& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end());
+}
+
+}  // namespace
+
+std::optional<Verdict> Watch::Inspect(const std::vector<Member>& members) {
+  std::vector<Member> heard;
+  longest_step_ = absl::ZeroDuration();
+  for (const Member& member : members) {
+    if (!Unheard(*member.task)) heard.push_back(member);
+    longest_step_ = std::max(longest_step_,
+                             absl::Seconds(member.rank->progress().longest_recent_step_seconds()));
+  }
+  InspectSaves(members);
+  if (auto verdict = InspectSilence(heard)) return verdict;
+  if (auto verdict = InspectFrozen(heard)) return verdict;
+  if (frozen_since_) return std::nullopt;
+  InspectSpeed(heard);
+  return InspectStall(heard);
+}
+
+absl::Duration Watch::HangTimeout() const {
+  return job_.options.hang_timeout.value_or(
+      job_.resident ? std::max(kLeastHangTimeout, kStepsToAct * longest_step_)
+                    : absl::InfiniteDuration());
+}
+
+bool Watch::Unheard(const Task& task) const {
+  return !task.connection || job_.now - task.heard > 3 * job_.HeartbeatInterval();
+}
+
+std::optional<Verdict> Watch::InspectSilence(const std::vector<Member>& heard) {
+  std::vector<Task*> silent;
+  std::vector<Task*> replaced;
+  absl::Duration shortest = absl::InfiniteDuration();
+  for (Task& task : job_.tasks) {
+    if (!task.member || !job_.Silent(task)) continue;
+    silent.push_back(&task);
+    shortest = std::min(shortest, job_.now - task.heard);
+    if (!task.connection && job_.Claimed(task)) replaced.push_back(&task);
+  }
+  if (silent.empty()) {
+    job_.journal.Clear(silence_, "the task answers again");
+    return std::nullopt;
+  }
+  Warn(silence_, JudgeSilence(job_, silent));
+
+  const absl::Duration idle = std::min(shortest, job_.now - job_.last_progress);
+  if (!replaced.empty() && idle > job_.options.heartbeat_timeout) {
+    return JudgeLoss(job_, replaced, "a new agent waits for its place");
+  }
+  // With a witness that shows its progress, InspectStall decides.
+  const bool at_work = std::any_of(heard.begin(), heard.end(),
+                                   [](const Member& member) { return !member.Done(); });
+  if (job_.resident && !heard.empty()) return std::nullopt;
+  if (idle > HangTimeout() && job_.options.hang_timeout) {
+    return JudgeLoss(job_, silent, "--hang-timeout has passed");
+  }
+  if (idle > job_.options.join_timeout && !at_work) {
+    return JudgeLoss(job_, silent, "--join-timeout has passed");
+  }
+  return std::nullopt;
+}
+
+std::optional<Verdict> Watch::InspectFrozen(const std::vector<Member>& heard) {
+  std::vector<Member> frozen;
+  std::vector<Member> debugged;
+  for (const Member& member : heard) {
+    if (member.rank->has_exit()) continue;
+    if (member.rank->process() == v1::RankReport::FROZEN) frozen.push_back(member);
+    if (member.rank->process() == v1::RankReport::DEBUGGED) debugged.push_back(member);
+  }
+  if (frozen.empty() && debugged.empty()) {
+    // The thawed rank gets a fresh budget to show that it moves.
+    if (std::exchange(frozen_since_, std::nullopt)) job_.last_progress = job_.now;
+    return std::nullopt;
+  }
+  if (!frozen_since_) frozen_since_ = job_.now;
+  if (!debugged.empty()) debugged_ = job_.now;
+  Verdict verdict = JudgeFrozen(debugged.empty() ? frozen : debugged);
+  if (job_.now - std::max(*frozen_since_, debugged_) > HangTimeout()) return verdict;
+  if (job_.now - *frozen_since_ > kFrozenToWarn) Warn(stall_, std::move(verdict));
+  return std::nullopt;
+}
+
+std::optional<Verdict> Watch::InspectStall(const std::vector<Member>& heard) {
+  // Only what an agent has seen counts, not the time since its report.
+  Instant seen = job_.last_progress;
+  for (const Member& member : heard) seen = std::max(seen, member.task->heard);
+  const absl::Duration stalled = seen - job_.last_progress;
+  const absl::Duration warning =
+      std::min(HangTimeout(), std::max(kLeastWarning, kStepsToWarn * longest_step_));
+  if (!job_.resident || stalled < warning) {
+    job_.journal.Clear(stall_, "the ranks are moving again");
+    return std::nullopt;
+  }
+
+  std::vector<Task*> unheard;
+  for (Task& task : job_.tasks) {
+    if (task.member && Unheard(task)) unheard.push_back(&task);
+  }
+  const bool all_wait = std::all_of(heard.begin(), heard.end(), [](const Member& member) {
+    return IsWaiting(member) || member.Done();
+  });
+  if (!unheard.empty() && all_wait) {
+    if (stalled < std::max(HangTimeout(), GroupBudget(job_.Members()))) return std::nullopt;
+    return JudgeLoss(job_, unheard, fmt::format("its peers have waited {}", Describe(stalled)));
+  }
+  // An agent that is still ending an old process has no account of the new one yet.
+  if (unheard.empty() && heard.size() < job_.world_size && stalled < kStartUpBudget) {
+    return std::nullopt;
+  }
+
+  Verdict verdict = JudgeStall(heard, stalled);
+  const bool hopeless = verdict.incident.kind() == v1::Incident::COLLECTIVE_MISMATCH ||
+                        verdict.incident.kind() == v1::Incident::RANK_LEFT_EARLY;
+  if (hopeless && HangTimeout() != absl::InfiniteDuration()) return verdict;
+  const absl::Duration budget = hopeless ? absl::ZeroDuration() : GroupBudget(heard);
+  if (stalled < budget / kBudgetPartToWarn) return std::nullopt;
+  if (stall_ != 0 && stalled > std::max(HangTimeout(), budget)) return verdict;
+
+  Task* suspect = verdict.replace.empty() ? nullptr : verdict.replace.front().task;
+  if (Warn(stall_, std::move(verdict)) && suspect != nullptr) {
+    ++suspect->stack_request;
+    suspect->directive_due = true;
+  }
+  return std::nullopt;
+}
+
+void Watch::InspectSpeed(const std::vector<Member>& heard) {
+  const auto compute = [](const Member& member) { return member.rank->progress().compute_seconds(); };
+  const auto faster = [&](const Member& a, const Member& b) { return compute(a) < compute(b); };
+  if (heard.size() < 2) return;
+  std::vector<Member> sorted = heard;
+  const auto middle = sorted.begin() + static_cast<ptrdiff_t>((sorted.size() - 1) / 2);
+  std::nth_element(sorted.begin(), middle, sorted.end(), faster);
+  const double median = compute(*middle);
+  const Member& slowest = *std::max_element(middle, sorted.end(), faster);
+
+  // The gap between the two factors keeps a borderline rank from opening warning after warning.
+  const double factor = slow_ != 0 ? 1.3 : 2;
+  const bool slow = median > 0 && compute(slowest) > std::max(factor * median, median + 0.005);
+  if (!slow) {
+    slow_rank_.reset();
+    job_.journal.Clear(slow_, "the rank keeps pace again");
+  } else if (slow_rank_ != slowest.rank->rank()) {
+    slow_rank_ = slowest.rank->rank();
+    slow_since_ = job_.now;
+  } else if (job_.last_progress - slow_since_ > kSlowToWarn) {
+    Warn(slow_, JudgeSlow(slowest, median));
+  }
+}
+
+void Watch::InspectSaves(const std::vector<Member>& members) {
+  for (const Member& member : members) {
+    if (!member.rank->state().save_error().empty()) {
+      if (save_ == 0) Warn(save_, JudgeFailedSave(member, job_.saved_step));
+      return;
+    }
+  }
+  job_.journal.Clear(save_, "no rank reports trouble with checkpoints any more");
+}
+
+bool Watch::Warn(uint32_t& id, Verdict verdict) {
+  const v1::Incident* open = job_.journal.Find(id);
+  if (open != nullptr && open->kind() == verdict.incident.kind() &&
+      Same(open->culprits(), verdict.incident.culprits()) &&
+      Same(open->culprit_ranks(), verdict.incident.culprit_ranks())) {
+    return false;
+  }
+  Stamp(verdict.incident);
+  id = job_.journal.Open(std::move(verdict.incident), id);
+  return true;
+}
+
+void Watch::Convict(Verdict verdict) {
+  v1::Incident& incident = verdict.incident;
+  uint32_t& warning = incident.kind() == v1::Incident::TASK_LOST ? silence_ : stall_;
+  const v1::Incident* open = job_.journal.Find(warning);
+  const bool same_fault =
+      open != nullptr &&
+      (open->culprits().empty() ||
+       std::find_first_of(open->culprits().begin(), open->culprits().end(),
+                          incident.culprits().begin(),
+                          incident.culprits().end()) != open->culprits().end());
+  Stamp(incident);
+  uint32_t culprits = incident.culprit_ranks_size();
+  for (const Task* task : verdict.evict) culprits += task->rank_count;
+  incident.set_bystanders(job_.world_size - std::min(culprits, job_.world_size));
+  incident.set_interrupted(true);
+  job_.journal.Open(std::move(incident), same_fault ? std::exchange(warning, 0) : 0);
+}
+
+void Watch::Stamp(v1::Incident& incident) const {
+  if (incident.generation() == 0) incident.set_generation(job_.generation.number());
+  incident.set_step(job_.furthest_step);
+}
+
+void Watch::Reset() {
+  for (uint32_t* id : {&silence_, &stall_, &slow_}) job_.journal.Clear(*id, "its generation ended");
+  frozen_since_.reset();
+  slow_rank_.reset();
+}
+
+void Watch::OnStack(const v1::RankStack& stack) {
+  const v1::Incident* open = job_.journal.Find(stall_);
+  if (open == nullptr || !open->stack().empty()) return;
+  if (!open->culprit_ranks().empty() && open->culprit_ranks(0) != stack.rank()) return;
+  const std::string text = PlainText(stack.text().substr(0, 16384));
+  job_.journal.Update(stall_, [&](v1::Incident& incident) { incident.set_stack(text); });
+  job_.journal.Note(v1::Event::WARNING, "stack",
+                    fmt::format("incident {}: rank {} is in\n{}", stall_, stack.rank(), text));
+}
+
+}  // namespace rollcall::coordinator

@@ -1,0 +1,7 @@
+add_subdirectory(cuda)
+add_subdirectory(collective)
+add_subdirectory(checkpoint)
+add_subdirectory(rank)
+add_subdirectory(train)
+add_subdirectory(keeper)
+add_subdirectory(agent)

@@ -1,0 +1,239 @@
+#include "worker/agent/agent.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <filesystem>
+#include <map>
+
+#include "common/random.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/token.h"
+#include "worker/agent/connection.h"
+#include "worker/agent/gpu_share.h"
+#include "worker/agent/rank_process.h"
+
+namespace rollcall::agent {
+namespace {
+
+constexpr absl::Duration kInspectEvery = absl::Milliseconds(250);
+// How long the ranks' last output may wait for a slow reader.
+constexpr absl::Duration kOutputGrace = absl::Seconds(30);
+
+class Agent {
+ public:
+  Agent(const Options& options, CoreOptions core_options, Environment environment,
+        SignalReader signals)
+      : options_(options),
+        rank_count_(core_options.rank_count),
+        environment_(std::move(environment)),
+        signals_(std::move(signals)),
+        core_(std::move(core_options), Instant::Now()),
+        connection_(Connection::Start(options.coordinator, options.token)) {}
+
+  int Run() {
+    while (!exit_status_) {
+      Wait();
+      Gather();
+      for (Effects effects = core_.Advance(); Effect& effect : effects) {
+        std::visit([this](auto& specific) { Apply(specific); }, effect);
+      }
+    }
+    connection_.reset();
+    for (const Instant start = Instant::Now();
+         !processes_.empty() && Instant::Now() - start < kOutputGrace;) {
+      Wait();
+      while (const std::optional<Signal> signal = signals_.Next()) {
+        if (signal->number == SIGINT) return *exit_status_;
+      }
+      Reap();
+    }
+    return *exit_status_;
+  }
+
+ private:
+  void Wait() {
+    std::vector<pollfd> fds = {{signals_.fd(), POLLIN, 0}};
+    if (connection_) fds.push_back({connection_->fd(), POLLIN, 0});
+    for (const auto& [launch, process] : processes_) process->Watch(fds);
+    poll(fds.data(), fds.size(), static_cast<int>(absl::ToInt64Milliseconds(Core::kTick)));
+  }
+
+  void Gather() {
+    const Instant now = Instant::Now();
+    core_.SetTime(now);
+    const bool inspect = now - inspected_ > kInspectEvery;
+    if (inspect) inspected_ = now;
+    for (const auto& [launch, process] : processes_) {
+      process->Poll(core_);
+      if (inspect) process->Inspect(core_);
+    }
+    while (const std::optional<Signal> signal = signals_.Next()) {
+      if (signal->number == SIGCHLD) {
+        Reap();
+      } else {
+        core_.OnSignal(*signal);
+      }
+    }
+    for (const Connection::Event& event : connection_->TakeEvents()) {
+      switch (event.kind) {
+        case Connection::Event::Kind::kOpened: core_.OnConnected(); break;
+        case Connection::Event::Kind::kMessage: core_.OnMessage(event.message); break;
+        case Connection::Event::Kind::kClosed: core_.OnDisconnected(event.why); break;
+        case Connection::Event::Kind::kBadToken: core_.OnBadToken(event.why); break;
+      }
+    }
+  }
+
+  void Reap() {
+    bool orphans = false;
+    int status = 0;
+    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+      const auto found = FindKeeper(pid);
+      orphans = orphans || found == processes_.end() || status != 0;
+      if (found == processes_.end()) continue;
+      found->second->OnKeeperExit(core_);
+      processes_.erase(found);
+    }
+    if (!orphans) return;
+    // A keeper was killed, and what it kept has fallen to this process.
+    for (const pid_t child : OwnChildren()) {
+      if (FindKeeper(child) == processes_.end()) kill(child, SIGKILL);
+    }
+  }
+
+  std::map<Launch, std::unique_ptr<RankProcess>>::iterator FindKeeper(pid_t pid) {
+    return std::find_if(processes_.begin(), processes_.end(),
+                        [&](const auto& entry) { return entry.second->keeper() == pid; });
+  }
+
+  RankProcess* Find(Launch launch) {
+    const auto found = processes_.find(launch);
+    return found == processes_.end() ? nullptr : found->second.get();
+  }
+
+  keeper::Label LabelFor(const v1::Place& place) const {
+    const auto rank = static_cast<int>(place.rank());
+    const auto& shown = options_.shown_ranks;
+    keeper::Label label{.prefix = fmt::format("[rank {}] ", rank)};
+    label.shown = shown.empty() || std::any_of(shown.begin(), shown.end(), [&](const auto& range) {
+                    return range.first <= rank && rank <= range.second;
+                  });
+    if (!options_.log_dir.empty()) {
+      label.log_path =
+          fmt::format("{}/rank-{}.generation-{}.log", options_.log_dir, rank, place.generation());
+    }
+    return label;
+  }
+
+  void Apply(SendToCoordinator& send) { connection_->Send(std::move(send.message)); }
+
+  void Apply(const StartRank& start) {
+    Environment environment = environment_;
+    environment["RANK"] = std::to_string(start.place.rank());
+    environment["WORLD_SIZE"] = std::to_string(start.place.world_size());
+    environment["LOCAL_RANK"] = std::to_string(start.place.local_rank());
+    environment["LOCAL_WORLD_SIZE"] = std::to_string(rank_count_);
+    environment["ROLLCALL_GENERATION"] = std::to_string(start.place.generation());
+    auto process = RankProcess::Start(start.launch, options_.command, std::move(environment),
+                                      LabelFor(start.place));
+    if (process.ok()) {
+      processes_[start.launch] = *std::move(process);
+      return;
+    }
+    v1::RankExit exit;
+    exit.set_status(127);
+    exit.set_last_output(PlainText(Message(process.status())));
+    core_.OnRankExit(start.launch, exit);
+  }
+
+  void Apply(const MoveRank& move) {
+    if (RankProcess* process = Find(move.launch)) process->Relabel(LabelFor(move.place));
+  }
+  void Apply(const TellRank& tell) {
+    if (RankProcess* process = Find(tell.launch)) process->Tell(tell.input);
+  }
+  void Apply(const SignalRank& signal) {
+    if (RankProcess* process = Find(signal.launch)) process->Signal(signal.signal);
+  }
+  void Apply(const Say& say) const {
+    if (!options_.quiet || say.level != LogLevel::kInfo) Log(say.level, say.message);
+  }
+  void Apply(const Exit& exit) { exit_status_ = exit.status; }
+
+  const Options& options_;
+  const size_t rank_count_;
+  const Environment environment_;
+  SignalReader signals_;
+  Core core_;
+  std::unique_ptr<Connection> connection_;
+  // Until their keepers have been reaped.
+  std::map<Launch, std::unique_ptr<RankProcess>> processes_;
+  Instant inspected_;
+  std::optional<int> exit_status_;
+};
+
+absl::StatusOr<std::string> PrepareLogFolder(const std::string& folder) {
+  absl::Status status = MakeFolders(folder);
+  if (status.ok() && access(folder.c_str(), W_OK) != 0) status = SystemError("write to", folder);
+  if (!status.ok()) return BadInput("--log-dir: {}", Message(status));
+  std::error_code ignored;
+  return std::filesystem::canonical(folder, ignored).string();
+}
+
+}  // namespace
+
+bool IsTrainer(const std::vector<std::string>& command) {
+  return command.empty() || std::filesystem::path(command[0]).filename() == "rollcall-train";
+}
+
+absl::StatusOr<int> Run(Options options) {
+  ASSIGN_OR_RETURN(SignalReader signals,
+                   SignalReader::Open({SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD}));
+  BecomeSubreaper();
+  if (!options.log_dir.empty()) {
+    ASSIGN_OR_RETURN(options.log_dir, PrepareLogFolder(options.log_dir));
+  }
+  if (options.command.empty()) options.command = {"rollcall-train"};
+  // Our own programs need not be on the PATH.
+  if (const std::string sibling = SiblingProgram(options.command[0]);
+      options.command[0].starts_with("rollcall-") && access(sibling.c_str(), X_OK) == 0) {
+    options.command[0] = sibling;
+  }
+
+  const std::vector<TaskName> neighbours =
+      options.spec ? TasksBeside(*options.spec, options.task) : std::vector{options.task};
+  const std::vector<std::string> visible = VisibleGpus();
+  const std::vector<std::string> gpus = ShareOf(visible, neighbours, options.task);
+  const bool shared = visible.size() < neighbours.size();
+  if (shared && !visible.empty()) {
+    Log(LogLevel::kWarning,
+        fmt::format("{} tasks on this host share {}, and NCCL refuses two ranks on one GPU",
+                    neighbours.size(), Count(visible.size(), "GPU")));
+  }
+
+  Environment environment = CurrentEnvironment();
+  environment.erase(kTokenVariable);
+  environment.try_emplace("PYTHONUNBUFFERED", "1");
+  if (gpus.size() < visible.size()) environment["CUDA_VISIBLE_DEVICES"] = Join(gpus, ",");
+
+  CoreOptions core{.job = options.job,
+                   .task = options.task.ToString(),
+                   .incarnation = Incarnation{RandomId()},
+                   .host = PlainText(OwnHostName()),
+                   .pid = getpid(),
+                   .coordinator = options.coordinator.ToString(),
+                   .rank_count = options.nproc ? *options.nproc : shared ? 1 : gpus.size(),
+                   .resident = IsTrainer(options.command),
+                   .join_timeout = options.join_timeout};
+  if (options.spec) {
+    core.spec_digest = options.spec->Digest();
+    core.spec_lines = options.spec->Lines();
+  }
+  return Agent(options, std::move(core), std::move(environment), std::move(signals)).Run();
+}
+
+}  // namespace rollcall::agent

@@ -1,0 +1,151 @@
+#include "worker/agent/connection.h"
+
+#include <sys/eventfd.h>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "common/files.h"
+#include "common/rpc/channel.h"
+#include "proto/coordinator.grpc.pb.h"
+
+namespace rollcall::agent {
+namespace {
+
+using std::chrono::milliseconds;
+using Stream = grpc::ClientReaderWriter<v1::AgentMessage, v1::CoordinatorMessage>;
+
+constexpr size_t kMaxQueued = 4096;
+constexpr milliseconds kFirstPause{5};
+constexpr milliseconds kLongestPause{250};
+
+class GrpcConnection : public Connection {
+ public:
+  GrpcConnection(HostPort coordinator, std::string token)
+      : coordinator_(std::move(coordinator)), token_(std::move(token)), thread_([this] { Run(); }) {}
+
+  ~GrpcConnection() override {
+    {
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, milliseconds(100), [&] { return outbox_.empty() || !open_; });
+      stopping_ = true;
+      if (context_ != nullptr) context_->TryCancel();
+    }
+    changed_.notify_all();
+    thread_.join();
+  }
+
+  int fd() const override { return wake_.get(); }
+
+  std::vector<Event> TakeEvents() override {
+    eventfd_t count = 0;
+    eventfd_read(wake_.get(), &count);
+    const std::lock_guard lock(mutex_);
+    changed_.notify_all();
+    return std::exchange(events_, {});
+  }
+
+  void Send(v1::AgentMessage message) override {
+    const std::lock_guard lock(mutex_);
+    if (!open_) return;
+    // A stream that is this far behind is better begun afresh.
+    if (outbox_.size() >= kMaxQueued) return context_->TryCancel();
+    outbox_.push_back(std::move(message));
+    changed_.notify_all();
+  }
+
+ private:
+  void Run() {
+    milliseconds pause = kFirstPause;
+    while (true) {
+      pause = RunStream() ? kFirstPause : std::min(pause + pause / 4 + kFirstPause, kLongestPause);
+      std::unique_lock lock(mutex_);
+      if (changed_.wait_for(lock, pause, [&] { return stopping_; })) return;
+    }
+  }
+
+  // Says whether the coordinator answered.
+  bool RunStream() {
+    // A new channel each time, or gRPC's own back-off and name cache would delay the return.
+    const auto stub = v1::Coordinator::NewStub(OpenChannel(coordinator_));
+    grpc::ClientContext context;
+    AddToken(context, token_);
+    if (!Update([&] { context_ = stopping_ ? nullptr : &context; })) return false;
+    const std::unique_ptr<Stream> stream = stub->Session(&context);
+    Update([&] { open_ = true; });
+    Post({Event::Kind::kOpened});
+
+    std::thread writer([&] { WriteQueued(*stream); });
+    bool answered = false;
+    for (v1::CoordinatorMessage message; stream->Read(&message); answered = true) {
+      Post({Event::Kind::kMessage, message});
+    }
+    Update([&] { open_ = false; });
+    writer.join();
+    const grpc::Status status = stream->Finish();
+    Update([&] {
+      context_ = nullptr;
+      outbox_.clear();
+    });
+    const bool refused = status.error_code() == grpc::StatusCode::UNAUTHENTICATED;
+    Post({refused ? Event::Kind::kBadToken : Event::Kind::kClosed, {}, DescribeFailure(status)});
+    return answered;
+  }
+
+  void WriteQueued(Stream& stream) {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [&] { return !open_ || !outbox_.empty(); });
+      if (!open_) return;
+      const v1::AgentMessage& message = outbox_.front();
+      lock.unlock();
+      const bool written = stream.Write(message);
+      lock.lock();
+      if (!written) return;
+      outbox_.pop_front();
+      changed_.notify_all();
+    }
+  }
+
+  // Says whether the connection is still wanted.
+  template <typename Change>
+  bool Update(Change change) {
+    const std::lock_guard lock(mutex_);
+    change();
+    changed_.notify_all();
+    return !stopping_;
+  }
+
+  void Post(Event event) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return stopping_ || events_.size() < kMaxQueued; });
+    events_.push_back(std::move(event));
+    eventfd_write(wake_.get(), 1);
+  }
+
+  const HostPort coordinator_;
+  const std::string token_;
+  const Fd wake_{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  // All guarded by mutex_. The front of the outbox is being written.
+  std::vector<Event> events_;
+  std::deque<v1::AgentMessage> outbox_;
+  grpc::ClientContext* context_ = nullptr;
+  bool open_ = false;
+  bool stopping_ = false;
+
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<Connection> Connection::Start(HostPort coordinator, std::string token) {
+  ConfigureGrpc();
+  return std::make_unique<GrpcConnection>(std::move(coordinator), std::move(token));
+}
+
+}  // namespace rollcall::agent

@@ -1,0 +1,203 @@
+#include "worker/agent/rank_process.h"
+
+#include <google/protobuf/util/json_util.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+
+#include "common/random.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "worker/rank/contact.h"
+
+namespace rollcall::agent {
+namespace {
+
+template <size_t N>
+std::string TextOf(const std::array<char, N>& field) {
+  return PlainText({field.data(), strnlen(field.data(), N)});
+}
+
+v1::Progress ToProto(const Progress& progress, uint64_t version) {
+  v1::Progress message;
+  message.set_version(version);
+  message.set_generation(progress.generation);
+  message.set_step(progress.step);
+  message.set_phase(TextOf(progress.phase));
+  message.set_budget_seconds(progress.budget_seconds);
+  message.set_loss(progress.loss);
+  message.set_samples_per_second(progress.samples_per_second);
+  message.set_compute_seconds(progress.compute_seconds);
+  message.set_longest_recent_step_seconds(progress.longest_recent_step_seconds);
+  message.set_agreed_step(progress.agreed_step);
+  const uint64_t kept = std::min<uint64_t>(progress.started, Progress::kRingSize);
+  for (uint64_t back = kept; back > 0; --back) {
+    const uint64_t number = progress.started - back + 1;
+    const Progress::Collective& entry = progress.ring[number % Progress::kRingSize];
+    v1::Collective& collective = *message.add_collectives();
+    collective.set_number(number);
+    collective.set_kind(TextOf(entry.kind));
+    collective.set_shape(TextOf(entry.shape));
+    collective.set_completed(number <= progress.completed);
+  }
+  return message;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<RankProcess>> RankProcess::Start(
+    Launch launch, const std::vector<std::string>& command, Environment environment,
+    const keeper::Label& label) {
+  auto process = std::make_unique<RankProcess>();
+  process->launch_ = launch;
+  ASSIGN_OR_RETURN(process->page_, ProgressPage::Create());
+  const std::string socket_name = fmt::format("rollcall-{:016x}", RandomId());
+  ASSIGN_OR_RETURN(process->listener_, ListenForRank(socket_name));
+  environment[kAgentSocketVariable] = socket_name;
+  environment[kProgressPageVariable] = process->page_->Path();
+
+  ASSIGN_OR_RETURN(auto control, SocketPair(SOCK_SEQPACKET));
+  process->control_ = std::move(control.first);
+  process->Relabel(label);
+  SpawnOptions options{.command = {SiblingProgram("rollcall-keeper")},
+                       .environment = std::move(environment),
+                       .descriptors = {{keeper::kControlFd, control.second.get()}},
+                       .blocked_signals = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2}};
+  options.command.insert(options.command.end(), command.begin(), command.end());
+  ASSIGN_OR_RETURN(process->keeper_, Spawn(options));
+  return process;
+}
+
+void RankProcess::Watch(std::vector<pollfd>& fds) const {
+  if (ended_) return;
+  fds.push_back({control_.get(), POLLIN, 0});
+  if (socket_.valid()) {
+    fds.push_back({socket_.get(), static_cast<int16_t>(POLLIN | (unsent_.empty() ? 0 : POLLOUT)), 0});
+  } else {
+    fds.push_back({listener_.get(), POLLIN, 0});
+  }
+}
+
+void RankProcess::Poll(Core& core) {
+  if (ended_) return;
+  if (!socket_.valid()) Accept(core);
+  ReadMessages(core);
+  Flush();
+  ReadPage(core);
+  ReadKeeper(core);
+}
+
+void RankProcess::Accept(Core& core) {
+  Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  // The socket's name is visible to every user of the machine.
+  if (!socket.valid() || getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+      peer.uid != geteuid()) {
+    return;
+  }
+  socket_ = std::move(socket);
+  if (peer.pid > 0) core.OnRankPid(launch_, pid_ = peer.pid);
+}
+
+void RankProcess::ReadMessages(Core& core) {
+  std::array<char, 65536> block;
+  // A rank that talks without pause must not starve the heartbeat.
+  for (int reads = 0; reads < 64 && socket_.valid(); ++reads) {
+    const ssize_t size = read(socket_.get(), block.data(), block.size());
+    if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
+    if (size <= 0 || received_.size() > kMaxRankMessageBytes) {
+      socket_.Reset();
+      received_.clear();
+      unsent_.clear();
+      return;
+    }
+    received_.append(block.data(), size);
+    for (size_t end = 0; (end = received_.find('\n')) != std::string::npos; received_.erase(0, end + 1)) {
+      google::protobuf::util::JsonParseOptions options;
+      options.ignore_unknown_fields = true;
+      v1::RankMessage message;
+      if (JsonStringToMessage(received_.substr(0, end), &message, options).ok()) {
+        core.OnRankMessage(launch_, message);
+      }
+    }
+  }
+}
+
+void RankProcess::ReadPage(Core& core) {
+  if (const auto reading = page_->Read()) {
+    core.OnRankProgress(launch_, ToProto(reading->progress, reading->version));
+  }
+}
+
+void RankProcess::ReadKeeper(Core& core) {
+  while (const std::optional<keeper::Message> message = keeper::Receive(control_.get())) {
+    if (const auto* started = std::get_if<keeper::Started>(&*message)) {
+      if (pid_ == 0) core.OnRankPid(launch_, pid_ = started->pid);
+    } else if (const auto* end = std::get_if<keeper::Ended>(&*message)) {
+      // Its last words and steps may have come since they were read.
+      ReadMessages(core);
+      ReadPage(core);
+      v1::RankExit exit;
+      exit.set_status(end->status);
+      exit.set_signal(end->signal);
+      exit.set_out_of_memory(end->out_of_memory);
+      exit.set_last_output(PlainText(end->last_output));
+      exit.set_log_path(PlainText(log_path_));
+      core.OnRankExit(launch_, exit);
+      ended_ = true;
+    } else {
+      return;
+    }
+  }
+}
+
+void RankProcess::Inspect(Core& core) const {
+  if (ended_ || pid_ == 0) return;
+  const char state = InspectProcess(pid_).value_or(ProcessInfo()).state;
+  core.OnRankProcess(launch_, state == 'T'   ? v1::RankReport::FROZEN
+                              : state == 't' ? v1::RankReport::DEBUGGED
+                                             : v1::RankReport::RUNNING);
+}
+
+void RankProcess::OnKeeperExit(Core& core) {
+  Poll(core);
+  if (std::exchange(ended_, true)) return;
+  v1::RankExit exit;
+  exit.set_signal(SIGKILL);
+  exit.set_last_output("(its rollcall-keeper process was killed, which takes the rank with it)");
+  core.OnRankExit(launch_, exit);
+}
+
+void RankProcess::Tell(const v1::RankInput& input) {
+  if (!socket_.valid()) return;
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  std::string line;
+  INVARIANT(MessageToJsonString(input, &line, options).ok());
+  unsent_ += line + "\n";
+  Flush();
+  // Only a rank that has been frozen through thousands of orders gets here.
+  if (unsent_.size() > 2 * kMaxRankMessageBytes) Signal(SIGKILL);
+}
+
+void RankProcess::Flush() {
+  if (unsent_.empty() || !socket_.valid()) return;
+  const ssize_t sent = send(socket_.get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
+  if (sent > 0) unsent_.erase(0, sent);
+}
+
+void RankProcess::Signal(int signal) {
+  keeper::Send(control_.get(), keeper::SendSignal{signal});
+  // Whoever froze the rank may have frozen its keeper too.
+  if (signal == SIGKILL) kill(keeper_, SIGCONT);
+}
+
+void RankProcess::Relabel(const keeper::Label& label) {
+  log_path_ = label.log_path;
+  keeper::Send(control_.get(), label);
+}
+
+}  // namespace rollcall::agent

@@ -1,0 +1,62 @@
+// One rank process, as its agent sees it: its keeper, its socket and its progress page.
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <poll.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+#include "common/process.h"
+#include "worker/agent/core.h"
+#include "worker/keeper/protocol.h"
+#include "worker/rank/progress_page.h"
+
+namespace rollcall::agent {
+
+class RankProcess {
+ public:
+  static absl::StatusOr<std::unique_ptr<RankProcess>> Start(Launch launch,
+                                                            const std::vector<std::string>& command,
+                                                            Environment environment,
+                                                            const keeper::Label& label);
+
+  // The keeper outlives the rank for as long as it has output to write.
+  pid_t keeper() const { return keeper_; }
+
+  void Watch(std::vector<pollfd>& fds) const;
+  // Tells the core what has happened. Never blocks.
+  void Poll(Core& core);
+  // Tells the core whether the process is frozen.
+  void Inspect(Core& core) const;
+  // Reports the rank as killed if the keeper has not said how it ended.
+  void OnKeeperExit(Core& core);
+
+  void Tell(const v1::RankInput& input);
+  void Signal(int signal);
+  void Relabel(const keeper::Label& label);
+
+ private:
+  void Accept(Core& core);
+  void ReadMessages(Core& core);
+  void ReadKeeper(Core& core);
+  void ReadPage(Core& core);
+  void Flush();
+
+  Launch launch_{};
+  pid_t keeper_ = 0;
+  // The process that connected to the socket, which may be a wrapper's child, or else the first.
+  pid_t pid_ = 0;
+  bool ended_ = false;
+  std::string log_path_;
+  Fd control_;
+  Fd listener_;
+  Fd socket_;
+  std::string received_;
+  std::string unsent_;
+  std::unique_ptr<ProgressPage> page_;
+};
+
+}  // namespace rollcall::agent

@@ -1,0 +1,5 @@
+add_library(keeper STATIC line_relay.cc protocol.cc)
+target_link_libraries(keeper PUBLIC common)
+
+add_executable(rollcall-keeper main.cc)
+target_link_libraries(rollcall-keeper PRIVATE keeper)

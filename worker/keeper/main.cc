@@ -1,0 +1,244 @@
+// rollcall-keeper COMMAND...: stands between an agent and one rank. It relays the rank's output,
+// says how the rank ended, and kills the rank and all its descendants when the rank or the agent
+// goes. Being a process of its own, it can do so even if the agent is frozen or killed.
+
+#include <fcntl.h>
+#include <poll.h>
+#include <pty.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+
+#include "common/clock.h"
+#include "common/output_queue.h"
+#include "common/process.h"
+#include "common/signals.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "worker/keeper/line_relay.h"
+#include "worker/keeper/protocol.h"
+
+namespace rollcall::keeper {
+namespace {
+
+constexpr size_t kQueueBytes = 8 << 20;
+// An unfinished line goes out after this pause.
+constexpr absl::Duration kLinePause = absl::Milliseconds(200);
+
+// How many processes the kernel has killed for memory, in any control group.
+int64_t OutOfMemoryKills() {
+  const std::string counters = ReadFile("/proc/vmstat", 1 << 20).value_or("");
+  for (const std::string_view line : Split(counters, '\n')) {
+    if (line.starts_with("oom_kill ")) return ParseInteger(line.substr(9)).value_or(0);
+  }
+  return 0;
+}
+
+// Standard output or standard error.
+struct Stream {
+  explicit Stream(int fd) : target(fd), relay(isatty(fd) != 0), queue(fd, kQueueBytes) {}
+
+  // Returns the rank's end, which is a terminal if the target is.
+  absl::StatusOr<Fd> Open(size_t margin) {
+    std::array<int, 2> ends{};
+    termios mode{};
+    winsize size{};
+    bool terminal = tcgetattr(target, &mode) == 0;
+    if (terminal) {
+      ioctl(target, TIOCGWINSZ, &size);
+      if (size.ws_col > 2 * margin) size.ws_col -= margin;
+      mode.c_oflag &= ~OPOST;
+      terminal = openpty(ends.data(), &ends[1], nullptr, &mode, &size) == 0;
+    }
+    if (!terminal && pipe(ends.data()) != 0) return SystemError("make a pipe");
+    for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
+    fcntl(ends[0], F_SETFL, O_NONBLOCK);
+    source = Fd(ends[0]);
+    return Fd(ends[1]);
+  }
+
+  const int target;
+  Fd source;
+  LineRelay relay;
+  OutputQueue queue;
+  Instant last_read;
+};
+
+class Keeper {
+ public:
+  explicit Keeper(SignalReader signals) : signals_(std::move(signals)) {}
+
+  void Run(const std::vector<std::string>& command) {
+    Obey();
+    Ended end;
+    if (const absl::Status started = Start(command); started.ok()) {
+      end = Keep();
+    } else {
+      end = {.status = absl::IsNotFound(started) ? 127 : 126, .last_output = Message(started)};
+    }
+    Send(kControlFd, end);
+    for (Stream& stream : streams_) Show(stream, stream.relay.Finish());
+    for (OutputQueue* queue : {log_.get(), &streams_[0].queue, &streams_[1].queue}) {
+      while (queue != nullptr && !queue->Flush(absl::Milliseconds(200)) && !orphaned_) Obey();
+    }
+  }
+
+ private:
+  absl::Status Start(const std::vector<std::string>& command) {
+    ASSIGN_OR_RETURN(const Fd input, OpenFile("/dev/null", O_RDONLY));
+    ASSIGN_OR_RETURN(const Fd output, streams_[0].Open(label_.prefix.size()));
+    ASSIGN_OR_RETURN(const Fd error, streams_[1].Open(label_.prefix.size()));
+    ASSIGN_OR_RETURN(rank_, Spawn({.command = command,
+                                   .environment = CurrentEnvironment(),
+                                   .descriptors = {{0, input.get()}, {1, output.get()}, {2, error.get()}},
+                                   .parent_death_signal = SIGKILL}));
+    Send(kControlFd, Started{rank_});
+    for (const int signal : std::exchange(early_signals_, {})) Deliver(signal);
+    return absl::OkStatus();
+  }
+
+  Ended Keep() {
+    // The counter is the whole machine's, so only a kill in the last second or two is the rank's.
+    std::array<int64_t, 2> memory_kills = {OutOfMemoryKills(), OutOfMemoryKills()};
+    Instant counted = Instant::Now();
+    std::optional<int> status;
+    while (!(status = Reap())) {
+      if (Instant::Now() - counted > absl::Seconds(1)) {
+        memory_kills = {memory_kills[1], OutOfMemoryKills()};
+        counted = Instant::Now();
+      }
+      Wait();
+      Obey();
+      for (Stream& stream : streams_) Relay(stream);
+    }
+    rank_ = 0;
+    KillDescendants();
+    for (Stream& stream : streams_) {
+      while (Relay(stream)) {}
+    }
+
+    Ended end{.last_output = tail_.Text()};
+    if (WIFSIGNALED(*status)) end.signal = WTERMSIG(*status);
+    if (WIFEXITED(*status)) end.status = WEXITSTATUS(*status);
+    // A shell reports its child's SIGKILL as 137.
+    const bool killed = end.signal == SIGKILL || end.status == 128 + SIGKILL;
+    end.out_of_memory = killed && OutOfMemoryKills() > memory_kills[0];
+    return end;
+  }
+
+  void Wait() {
+    std::array<pollfd, 4> fds = {{{orphaned_ ? -1 : kControlFd, POLLIN, 0},
+                                  {signals_.fd(), POLLIN, 0},
+                                  {streams_[0].source.get(), POLLIN, 0},
+                                  {streams_[1].source.get(), POLLIN, 0}}};
+    const bool holding = streams_[0].relay.Holding() || streams_[1].relay.Holding();
+    poll(fds.data(), fds.size(), holding ? 50 : 1000);
+    while (signals_.Next()) {}
+  }
+
+  // Returns the rank's wait status once it has ended.
+  std::optional<int> Reap() const {
+    int status = 0;
+    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+      if (pid == rank_) return status;
+    }
+    return std::nullopt;
+  }
+
+  // Each killed child leaves its own children to this process, so this reaches them all.
+  static void KillDescendants() {
+    while (waitpid(-1, nullptr, WNOHANG) >= 0) {
+      const std::vector<pid_t> children = OwnChildren();
+      for (const pid_t child : children) kill(child, SIGKILL);
+      for (const pid_t child : children) waitpid(child, nullptr, 0);
+    }
+  }
+
+  void Obey() {
+    while (!orphaned_) {
+      const std::optional<Message> message = Receive(kControlFd);
+      if (!message) return;
+      if (const auto* label = std::get_if<Label>(&*message)) {
+        Relabel(*label);
+      } else if (const auto* signal = std::get_if<SendSignal>(&*message)) {
+        Deliver(signal->signal);
+      } else {
+        orphaned_ = true;
+        Deliver(SIGKILL);
+      }
+    }
+  }
+
+  void Deliver(int signal) {
+    if (rank_ == 0) return early_signals_.push_back(signal);
+    // A request to end goes to the group, to get past a shell. The user signals would kill helpers.
+    const bool to_group = signal != SIGUSR1 && signal != SIGUSR2;
+    if (!to_group || kill(-rank_, signal) != 0 || signal == SIGKILL) kill(rank_, signal);
+    // A frozen process acts on no other signal until it is thawed.
+    if (to_group) kill(-rank_, SIGCONT);
+  }
+
+  void Relabel(const Label& label) {
+    label_ = label;
+    for (Stream& stream : streams_) stream.relay.SetPrefix(label.prefix);
+    if (label.log_path.empty()) return;
+    const absl::StatusOr<Fd> file = OpenFile(label.log_path, O_WRONLY | O_CREAT | O_APPEND);
+    if (file.ok()) {
+      log_ = std::make_unique<OutputQueue>(file->get(), 8 * kQueueBytes);
+    } else {
+      streams_[1].queue.Write(fmt::format("{}rollcall: {}\n", label.prefix, Message(file.status())));
+    }
+  }
+
+  // Says whether there was anything to read.
+  bool Relay(Stream& stream) {
+    std::array<char, 65536> block;
+    const ssize_t size = stream.source.valid() ? read(stream.source.get(), block.data(), block.size()) : 0;
+    if (size <= 0) {
+      if (size == 0 || (errno != EAGAIN && errno != EINTR)) stream.source.Reset();
+      if (stream.relay.Holding() && Instant::Now() - stream.last_read > kLinePause) {
+        Show(stream, stream.relay.Finish());
+      }
+      return false;
+    }
+    stream.last_read = Instant::Now();
+    const std::string_view bytes(block.data(), size);
+    tail_.Feed(bytes);
+    if (log_) log_->Write(bytes);
+    Show(stream, stream.relay.Feed(bytes));
+    return true;
+  }
+
+  void Show(Stream& stream, const std::string& text) const {
+    if (label_.shown) stream.queue.Write(text);
+  }
+
+  SignalReader signals_;
+  pid_t rank_ = 0;
+  std::vector<int> early_signals_;
+  // The agent has gone.
+  bool orphaned_ = false;
+  Label label_;
+  std::array<Stream, 2> streams_ = {Stream(STDOUT_FILENO), Stream(STDERR_FILENO)};
+  std::unique_ptr<OutputQueue> log_;
+  Tail tail_;
+};
+
+}  // namespace
+}  // namespace rollcall::keeper
+
+int main(int argc, char** argv) {
+  using namespace rollcall;  // NOLINT(google-build-using-namespace)
+  if (argc < 2 || fcntl(keeper::kControlFd, F_SETFD, FD_CLOEXEC) != 0) {
+    fmt::print(stderr, "rollcall-keeper is started by 'rollcall worker', not by hand\n");
+    return kExitBadInput;
+  }
+  // Signals that are sent to all of a job's processes are for the agent and the rank to act on.
+  auto signals = SignalReader::Open({SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2, SIGTTOU});
+  if (!signals.ok()) return kExitFailed;
+  BecomeSubreaper();
+  keeper::Keeper(*std::move(signals)).Run({argv + 1, argv + argc});
+  return kExitDone;
+}

@@ -1,0 +1,47 @@
+#include "worker/keeper/protocol.h"
+
+#include <fmt/core.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+
+#include "common/text.h"
+
+namespace rollcall::keeper {
+
+// A packet is a word and its fields, with a zero byte between them.
+void Send(int fd, const Message& message) {
+  std::vector<std::string> fields;
+  if (const auto* label = std::get_if<Label>(&message)) {
+    fields = {"label", label->prefix, label->log_path, label->shown ? "1" : "0"};
+  } else if (const auto* signal = std::get_if<SendSignal>(&message)) {
+    fields = {"signal", std::to_string(signal->signal)};
+  } else if (const auto* started = std::get_if<Started>(&message)) {
+    fields = {"started", std::to_string(started->pid)};
+  } else if (const auto* end = std::get_if<Ended>(&message)) {
+    fields = {"ended", std::to_string(end->status), std::to_string(end->signal),
+              end->out_of_memory ? "1" : "0", PlainText(end->last_output)};
+  }
+  const std::string packet = Join(fields, std::string_view("\0", 1));
+  send(fd, packet.data(), packet.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+std::optional<Message> Receive(int fd) {
+  std::array<char, 16384> packet;
+  const ssize_t size = recv(fd, packet.data(), packet.size(), MSG_DONTWAIT);
+  if (size < 0 && (errno == EAGAIN || errno == EINTR)) return std::nullopt;
+  // A peer that went with packets unread causes one reset, ahead of the packets that it sent.
+  if (size < 0 && errno == ECONNRESET) return Receive(fd);
+  if (size <= 0) return Closed{};
+  std::vector<std::string_view> fields = Split({packet.data(), static_cast<size_t>(size)}, '\0');
+  fields.resize(5);
+  const auto number = [&](int i) { return static_cast<int>(ParseInteger(fields[i]).value_or(0)); };
+  if (fields[0] == "label") return Label{std::string(fields[1]), std::string(fields[2]), number(3) != 0};
+  if (fields[0] == "signal") return SendSignal{number(1)};
+  if (fields[0] == "started") return Started{number(1)};
+  if (fields[0] == "ended") return Ended{number(1), number(2), number(3) != 0, std::string(fields[4])};
+  return Closed{};
+}
+
+}  // namespace rollcall::keeper

@@ -1,0 +1,48 @@
+// What an agent and a rank's keeper say to each other, over a packet socket.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <variant>
+
+namespace rollcall::keeper {
+
+// The keeper's end of the socket. When the agent's end closes, the keeper kills all that it keeps.
+inline constexpr int kControlFd = 3;
+
+// From the agent, first of all and again in each generation.
+struct Label {
+  std::string prefix;
+  // Empty keeps no log.
+  std::string log_path;
+  bool shown = true;
+};
+
+struct SendSignal {
+  int signal = 0;
+};
+
+struct Started {
+  pid_t pid = 0;
+};
+
+// The rank and all its descendants have ended.
+struct Ended {
+  int status = 0;
+  int signal = 0;
+  bool out_of_memory = false;
+  std::string last_output;
+};
+
+// The other side has gone.
+struct Closed {};
+
+using Message = std::variant<Label, SendSignal, Started, Ended, Closed>;
+
+// Neither blocks.
+void Send(int fd, const Message& message);
+std::optional<Message> Receive(int fd);
+
+}  // namespace rollcall::keeper
