@@ -1,0 +1,39 @@
+// The file that commits a checkpoint. docs/reference.md describes the format.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rollcall::checkpoint {
+
+inline constexpr const char* kManifestName = "ROLLCALL_MANIFEST";
+inline constexpr int kManifestVersion = 1;
+inline constexpr size_t kMaxManifestBytes = 64 << 20;
+
+struct Manifest {
+  struct File {
+    std::string path;
+    uint64_t size = 0;
+    std::string sha256;
+  };
+
+  double time = 0;
+  // Absent for a folder that was stored with `put`.
+  std::optional<uint64_t> step;
+  std::map<std::string, std::string> settings;
+  // Paths are relative, and stay inside the checkpoint.
+  std::vector<std::string> folders;
+  std::vector<File> files;
+};
+
+// BadInput if a name is not UTF-8.
+absl::StatusOr<std::string> FormatManifest(const Manifest& manifest);
+
+// DataLoss if it is torn or corrupt, and FailedPrecondition if a newer release wrote it.
+absl::StatusOr<Manifest> ParseManifest(std::string_view text);
+
+}  // namespace rollcall::checkpoint

@@ -1,0 +1,55 @@
+// A folder of checkpoints that works on any mount. Each file is written once, in order, under a
+// new name, and a manifest written last commits them: no rename, append, overwrite, link or lock.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "worker/checkpoint/manifest.h"
+
+namespace rollcall::checkpoint {
+
+inline constexpr size_t kCheckpointsKept = 3;
+
+struct Checkpoint {
+  std::string path;
+  // Rises with each save to a folder.
+  uint64_t sequence = 0;
+
+  absl::StatusOr<Manifest> ReadManifest() const;
+};
+
+// Newest first, torn ones too. A folder that does not exist has none.
+absl::StatusOr<std::vector<Checkpoint>> List(const std::string& folder);
+
+// Takes a file's bytes piece by piece.
+using Sink = std::function<absl::Status(std::string_view)>;
+absl::Status StreamFile(const std::string& path, const Sink& sink);
+
+// DataLoss, after the last piece, if the bytes are not those that were saved.
+absl::Status Read(const Checkpoint& checkpoint, const Manifest::File& file, const Sink& sink);
+
+// Reads every byte.
+absl::StatusOr<Manifest> Verify(const Checkpoint& checkpoint);
+
+// Creates the file, which must not exist, and checks both fsync and close.
+absl::Status WriteNewFile(const std::string& path, const std::function<absl::Status(const Sink&)>& produce);
+
+struct Source {
+  std::string path;
+  std::function<absl::Status(const Sink&)> produce;
+};
+
+// Adds the sources to `manifest`, commits, and reads it all back. `before_commit` can still call
+// the save off. One that fails removes what it wrote.
+absl::StatusOr<Checkpoint> Save(const std::string& folder, Manifest manifest,
+                                const std::vector<Source>& sources,
+                                const std::function<absl::Status()>& before_commit = nullptr);
+
+// Keeps `saved` and the committed checkpoints before it, `keep` in all, and removes older ones.
+absl::Status Prune(const std::string& folder, const Checkpoint& saved, size_t keep);
+
+}  // namespace rollcall::checkpoint

@@ -1,0 +1,8 @@
+add_library(collective STATIC communicator.cc endpoint.cc gloo.cc)
+target_link_libraries(collective PUBLIC common gpu PRIVATE gloo)
+if(ROLLCALL_HAS_CUDA)
+  target_sources(collective PRIVATE nccl.cc)
+  target_link_libraries(collective PRIVATE cuda_headers)
+else()
+  target_sources(collective PRIVATE nccl_absent.cc)
+endif()

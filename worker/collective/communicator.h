@@ -1,0 +1,62 @@
+// Collectives among the ranks of one generation, over Gloo or NCCL.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <string>
+
+#include "rollcall/buffer.h"
+#include "worker/cuda/gpu.h"
+
+namespace rollcall {
+
+// How ranks find each other. Getting waits for the value, and fails when the generation ends.
+class Rendezvous {
+ public:
+  virtual ~Rendezvous() = default;
+  virtual absl::Status SetKey(const std::string& key, const std::string& value) = 0;
+  virtual absl::StatusOr<std::string> GetKey(const std::string& key) = 0;
+  virtual absl::Status PublishNcclId(const std::string& id) = 0;
+  virtual absl::StatusOr<std::string> FetchNcclId() = 0;
+};
+
+// proto/rank.proto describes the fields.
+struct Place {
+  uint32_t generation = 0;
+  int rank = 0;
+  int world_size = 1;
+  int full_world_size = 1;
+  std::string own_host;
+  std::string peer_host;
+};
+
+// Calls return when their result is there, and have no deadline of their own: whoever watches the
+// group calls Abort. After any error the communicator is of no more use, but its peers are not
+// disturbed until it is aborted or destroyed. rollcall/job.h describes the collectives.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual absl::Status Connect(const Place& place, Rendezvous& rendezvous) = 0;
+  virtual absl::Status AllReduce(Buffer buffer, Reduction reduction) = 0;
+  virtual absl::Status Broadcast(Buffer buffer, int root) = 0;
+  virtual absl::Status AllGather(Buffer buffer) = 0;
+  virtual absl::Status Barrier() = 0;
+
+  // Makes the running call and all later ones fail. Any thread may call it, at any time.
+  virtual void Abort() = 0;
+};
+
+std::unique_ptr<Communicator> MakeGlooCommunicator();
+// `gpu` must outlive the result.
+absl::StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(Gpu& gpu);
+
+// A new id from rank 0, the same on every rank. Rank 0 must live until the communicator is set up.
+absl::StatusOr<std::string> ShareNcclId(const Place& place, Rendezvous& rendezvous);
+
+// "float32".
+std::string_view NameOf(DataType type);
+std::string_view NameOf(Reduction reduction);
+
+}  // namespace rollcall

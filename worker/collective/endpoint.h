@@ -1,0 +1,21 @@
+// Which of this machine's addresses a rank's peers can reach it by.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+
+namespace rollcall {
+
+struct Endpoint {
+  // Numeric.
+  std::string address;
+  std::string interface;
+};
+
+// Loopback if `peer_host` is empty. Otherwise the address that the spec gives this host, if that
+// is one of this machine's and not loopback, or else the source of the route to the peer. NotFound
+// if the peer's name is needed and does not resolve, which may change. Sends no packet to the peer.
+absl::StatusOr<Endpoint> ChooseEndpoint(const std::string& own_host, const std::string& peer_host);
+
+}  // namespace rollcall

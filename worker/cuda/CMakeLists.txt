@@ -1,0 +1,11 @@
+add_library(gpu STATIC probe.cc shared_library.cc)
+target_link_libraries(gpu PUBLIC common PRIVATE ${CMAKE_DL_LIBS})
+if(ROLLCALL_HAS_CUDA)
+  target_sources(gpu PRIVATE gpu.cc)
+  target_link_libraries(gpu PRIVATE cuda_headers)
+else()
+  target_sources(gpu PRIVATE gpu_absent.cc)
+endif()
+
+add_executable(rollcall-probe probe_main.cc)
+target_link_libraries(rollcall-probe PRIVATE gpu)

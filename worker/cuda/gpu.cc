@@ -1,0 +1,124 @@
+#include "worker/cuda/gpu.h"
+
+#include <cuda.h>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "worker/cuda/probe.h"
+#include "worker/cuda/shared_library.h"
+
+namespace rollcall {
+namespace {
+
+constexpr unsigned kThreadsPerBlock = 256;
+
+struct Driver {
+  SharedLibrary library;
+  ROLLCALL_IMPORT(cuGetErrorString);
+  ROLLCALL_IMPORT(cuDeviceGet);
+  ROLLCALL_IMPORT(cuDevicePrimaryCtxRetain);
+  ROLLCALL_IMPORT(cuCtxSetCurrent);
+  ROLLCALL_IMPORT(cuMemAlloc);
+  ROLLCALL_IMPORT(cuMemFree);
+  ROLLCALL_IMPORT(cuMemsetD8);
+  ROLLCALL_IMPORT(cuMemcpyHtoD);
+  ROLLCALL_IMPORT(cuMemcpyDtoH);
+  ROLLCALL_IMPORT(cuModuleLoadData);
+  ROLLCALL_IMPORT(cuModuleGetFunction);
+  ROLLCALL_IMPORT(cuLaunchKernel);
+  ROLLCALL_IMPORT(cuStreamQuery);
+};
+
+CUdeviceptr DevicePointer(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+// The primary context is never released, since NCCL and the program may use it until exit.
+class DriverGpu : public Gpu {
+ public:
+  DriverGpu(const Driver& driver, std::string name) : driver_(driver), name_(std::move(name)) {}
+
+  absl::Status MakeCurrent(int ordinal) {
+    CUdevice device = 0;
+    CUcontext context = nullptr;
+    RETURN_IF_ERROR(Check(driver_.cuDeviceGet(&device, ordinal), "find the device"));
+    RETURN_IF_ERROR(Check(driver_.cuDevicePrimaryCtxRetain(&context, device), "make a context"));
+    return Check(driver_.cuCtxSetCurrent(context), "use the context");
+  }
+
+  std::string name() const override { return name_; }
+
+  absl::StatusOr<Allocation> Allocate(size_t bytes) override {
+    CUdeviceptr address = 0;
+    RETURN_IF_ERROR(Check(driver_.cuMemAlloc(&address, std::max<size_t>(bytes, 1)),
+                          fmt::format("allocate {} bytes", bytes)));
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver gives addresses as integers.
+    Allocation allocation(reinterpret_cast<void*>(address),
+                          [this](void* memory) { driver_.cuMemFree(DevicePointer(memory)); });
+    RETURN_IF_ERROR(Check(driver_.cuMemsetD8(address, 0, bytes), "clear memory"));
+    return allocation;
+  }
+
+  absl::Status Upload(void* to, const void* from, size_t bytes) override {
+    return Check(driver_.cuMemcpyHtoD(DevicePointer(to), from, bytes), "copy to the GPU");
+  }
+
+  absl::Status Download(void* to, const void* from, size_t bytes) override {
+    return Check(driver_.cuMemcpyDtoH(to, DevicePointer(from), bytes), "copy from the GPU");
+  }
+
+  absl::Status LoadKernels(const void* image) override {
+    return Check(driver_.cuModuleLoadData(&module_, image), "load the kernels");
+  }
+
+  absl::Status Launch(const char* kernel, size_t threads, const void* parameter) override {
+    if (threads == 0) return absl::OkStatus();
+    CUfunction function = nullptr;
+    RETURN_IF_ERROR(Check(driver_.cuModuleGetFunction(&function, module_, kernel), "find a kernel"));
+    const auto blocks = static_cast<unsigned>((threads + kThreadsPerBlock - 1) / kThreadsPerBlock);
+    void* parameters = const_cast<void*>(parameter);
+    return Check(driver_.cuLaunchKernel(function, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0, nullptr,
+                                        &parameters, nullptr),
+                 "launch a kernel");
+  }
+
+  absl::StatusOr<bool> Idle() override {
+    const CUresult result = driver_.cuStreamQuery(nullptr);
+    if (result == CUDA_ERROR_NOT_READY) return false;
+    RETURN_IF_ERROR(Check(result, "finish its work"));
+    return true;
+  }
+
+ private:
+  absl::Status Check(CUresult result, std::string_view action) const {
+    if (result == CUDA_SUCCESS) return absl::OkStatus();
+    const char* text = nullptr;
+    driver_.cuGetErrorString(result, &text);
+    return Failed("{} cannot {}: {} (CUDA error {})", name_, action,
+                  text == nullptr ? "unknown error" : text, static_cast<int>(result));
+  }
+
+  const Driver& driver_;
+  const std::string name_;
+  CUmodule module_ = nullptr;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Gpu>> Gpu::Open(int ordinal) {
+  const DriverProbe probe = ProbeDriver();
+  if (probe.gpus.empty()) return Failed("{}", ExplainNoGpu(probe));
+  if (probe.cuda_version / 1000 < CUDA_VERSION / 1000) {
+    return Failed("the driver supports CUDA up to {}, and this build needs CUDA {}",
+                  CudaVersionText(probe.cuda_version), CUDA_VERSION / 1000);
+  }
+  if (ordinal < 0 || static_cast<size_t>(ordinal) >= probe.gpus.size()) {
+    return BadInput("there is no GPU {}: this task sees {}; lower --nproc", ordinal,
+                    Count(probe.gpus.size(), "GPU"));
+  }
+  ASSIGN_OR_RETURN(const Driver* driver, LoadApi<Driver>("libcuda.so.1"));
+  auto gpu = std::make_unique<DriverGpu>(
+      *driver, fmt::format("cuda:{} ({})", ordinal, probe.gpus[ordinal].name));
+  RETURN_IF_ERROR(gpu->MakeCurrent(ordinal));
+  return gpu;
+}
+
+}  // namespace rollcall

@@ -1,0 +1,36 @@
+// What the CUDA driver says about this machine. It needs no toolkit to build.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace rollcall {
+
+struct DriverProbe {
+  struct Gpu {
+    std::string name;
+    std::string uuid;
+    // 90 for compute capability 9.0.
+    int capability = 0;
+  };
+
+  // Empty if the library could not be loaded, and `load_error` then says why.
+  std::string library;
+  std::string load_error;
+  // The first CUresult that was not a success.
+  int error = 0;
+  // The newest CUDA that the driver supports: 12040 for 12.4.
+  int cuda_version = 0;
+  std::vector<Gpu> gpus;
+};
+
+// Loads the driver into this process, which a broken one can hang or crash.
+DriverProbe ProbeDriver();
+
+// One clause that says why the probe found no GPU.
+std::string ExplainNoGpu(const DriverProbe& probe);
+
+// "12.4" for 12040.
+std::string CudaVersionText(int version);
+
+}  // namespace rollcall

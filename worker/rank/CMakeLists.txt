@@ -1,0 +1,2 @@
+add_library(progress_page STATIC contact.cc progress_page.cc)
+target_link_libraries(progress_page PUBLIC common)
