@@ -29,6 +29,8 @@ struct JobOptions {
   std::string checkpoint_dir;
   // In steps. The last step is saved too.
   uint64_t checkpoint_every = 100;
+  // In steps. Comparing the replicas reads the whole state, and is also done before each save.
+  uint64_t compare_every = 20;
 };
 
 // What every rank holds an identical copy of. It may change only inside Commit.
@@ -62,7 +64,8 @@ class Job {
   virtual ~Job() = default;
 
   // Calls `body` once in each generation, and returns when every rank has finished or stopped and
-  // the last save has ended. An error of the body's own is returned at once.
+  // the last save has ended. An error of the body's own is returned at once. Outside Rollcall a
+  // stop gives Cancelled.
   virtual absl::Status Run(State state, std::function<absl::Status()> body) = 0;
 
   // The rest is for the body.
@@ -97,6 +100,16 @@ class Job {
   virtual absl::Status SetKey(const std::string& key, const std::string& value) = 0;
   virtual absl::StatusOr<std::string> GetKey(const std::string& key) = 0;
   virtual absl::Status CoordinatorBarrier() = 0;
+
+  // For a program that has its own NCCL code, and joined without a GPU: the bytes of this
+  // generation's ncclUniqueId, which serve one communicator. Every rank must ask.
+  virtual absl::StatusOr<std::string> NcclUniqueId() = 0;
+  // The generation has ended: abort that communicator, and return from the body with any error.
+  // Any thread may ask.
+  virtual bool interrupted() const = 0;
+  // Says that the program's own transport has failed. The body should return the result, and
+  // should not abort the communicator before it has.
+  virtual absl::Status ReportFailure(const std::string& message) = 0;
 };
 
 }  // namespace rollcall

@@ -1,0 +1,161 @@
+#include "worker/rank/checkpointer.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "common/files.h"
+#include "common/signals.h"
+#include "common/status.h"
+#include "worker/checkpoint/safetensors.h"
+#include "worker/checkpoint/store.h"
+
+namespace rollcall::rank {
+namespace {
+
+using checkpoint::Checkpoint;
+using checkpoint::DescribeTensor;
+using checkpoint::Manifest;
+
+constexpr const char* kModelFile = "model.safetensors";
+constexpr const char* kOptimizerFile = "optimizer.safetensors";
+
+void Say(const std::string& line) { std::fputs((line + "\n").c_str(), stderr); }
+
+uint8_t FitnessFor(const std::string& folder) {
+  if (folder.empty()) return 0;
+  std::error_code ignored;
+  std::filesystem::path path = std::filesystem::absolute(folder, ignored);
+  while (path.has_relative_path() && !std::filesystem::exists(path, ignored)) path = path.parent_path();
+  if (!IsFolder(path) || access(path.c_str(), W_OK) != 0) return 0;
+  return IsFolder(folder) ? 2 : 1;
+}
+
+absl::Status AppendTensors(const Checkpoint& from, const Manifest& manifest, const std::string& name,
+                           const std::vector<Tensor>& wanted, std::string& image) {
+  const auto file = std::find_if(manifest.files.begin(), manifest.files.end(),
+                                 [&](const Manifest::File& entry) { return entry.path == name; });
+  if (file == manifest.files.end() || !manifest.step) return BadInput("no resident rank saved it");
+  std::string bytes;
+  RETURN_IF_ERROR(checkpoint::Read(from, *file, [&](std::string_view piece) {
+    bytes += piece;
+    return absl::OkStatus();
+  }));
+  ASSIGN_OR_RETURN(const std::vector<Tensor> stored, checkpoint::ParseSafetensors(bytes));
+  for (const Tensor& tensor : wanted) {
+    const auto match = std::find_if(stored.begin(), stored.end(),
+                                    [&](const Tensor& other) { return other.name == tensor.name; });
+    if (match == stored.end() || DescribeTensor(*match) != DescribeTensor(tensor)) {
+      return BadInput("it is of another model: it has {} where this one has {}",
+                      match == stored.end() ? "nothing" : DescribeTensor(*match), DescribeTensor(tensor));
+    }
+    image.append(static_cast<const char*>(match->buffer.data), match->buffer.bytes());
+  }
+  if (stored.size() == wanted.size()) return absl::OkStatus();
+  return BadInput("it is of another model: its {} has {} tensors, not {}", name, stored.size(), wanted.size());
+}
+
+absl::StatusOr<uint64_t> LoadOne(const Checkpoint& from, Replica& replica) {
+  ASSIGN_OR_RETURN(Manifest manifest, from.ReadManifest());
+  std::string image;
+  image.reserve(replica.bytes());
+  RETURN_IF_ERROR(AppendTensors(from, manifest, kModelFile, replica.state().model, image));
+  RETURN_IF_ERROR(AppendTensors(from, manifest, kOptimizerFile, replica.state().optimizer, image));
+  RETURN_IF_ERROR(replica.CopyFrom(image));
+  for (const auto& [name, value] : replica.state().settings) {
+    if (manifest.settings.contains(name) && manifest.settings[name] != value) {
+      Say(fmt::format("warning: {} is {}, and was {} when the checkpoint was saved", name, value,
+                      manifest.settings[name]));
+    }
+  }
+  return manifest.step.value_or(0);
+}
+
+// Takes the tensors' bytes off the front of `image`.
+checkpoint::Source FileOf(const char* name, const std::vector<Tensor>& tensors, std::string_view& image) {
+  size_t size = 0;
+  for (const Tensor& tensor : tensors) size += tensor.buffer.bytes();
+  const std::string_view data = std::exchange(image, image.substr(size)).substr(0, size);
+  return {name, [&tensors, data](const checkpoint::Sink& write) {
+            RETURN_IF_ERROR(write(checkpoint::SafetensorsHeader(tensors)));
+            return write(data);
+          }};
+}
+
+}  // namespace
+
+Checkpointer::Checkpointer(std::string folder, Link& link)
+    : folder_(std::move(folder)), fitness_(FitnessFor(folder_)), link_(link) {}
+
+std::optional<uint64_t> Checkpointer::saved_step() const {
+  const uint64_t saved = saved_;
+  return saved == 0 ? std::nullopt : std::optional(saved - 1);
+}
+
+absl::StatusOr<std::optional<uint64_t>> Checkpointer::Peek() const {
+  ASSIGN_OR_RETURN(const std::vector<Checkpoint> checkpoints, checkpoint::List(folder_));
+  if (checkpoints.empty()) return std::nullopt;
+  for (const Checkpoint& checkpoint : checkpoints) {
+    if (const auto manifest = checkpoint.ReadManifest(); manifest.ok()) return manifest->step.value_or(0);
+  }
+  return 0;
+}
+
+absl::StatusOr<std::optional<uint64_t>> Checkpointer::Load(Replica& replica) {
+  Wait();
+  ASSIGN_OR_RETURN(const std::vector<Checkpoint> checkpoints, checkpoint::List(folder_));
+  for (const Checkpoint& checkpoint : checkpoints) {
+    const absl::StatusOr<uint64_t> step = LoadOne(checkpoint, replica);
+    if (step.ok()) {
+      Say(fmt::format("resuming from the checkpoint of step {} in {}", *step, checkpoint.path));
+      NoteSaved(*step);
+      return *step;
+    }
+    if (absl::IsInvalidArgument(step.status()) || absl::IsFailedPrecondition(step.status())) {
+      return BadInput("cannot resume from {}: {}. It is untouched; give another checkpoint folder to start afresh",
+                      checkpoint.path, Message(step.status()));
+    }
+    // Starting afresh would in time prune a checkpoint that is only out of reach for now.
+    if (!absl::IsDataLoss(step.status())) return step.status();
+    Say(fmt::format("warning: passing over {}: {}", checkpoint.path, Message(step.status())));
+  }
+  return std::nullopt;
+}
+
+absl::Status Checkpointer::StartSave(const Replica& replica) {
+  if (folder_.empty() || writing_) return absl::OkStatus();
+  Wait();
+  RETURN_IF_ERROR(replica.CopyTo(image_));
+  writing_ = true;
+  writer_ = QuietThread([this, state = replica.state(), step = replica.version.step] {
+    Write(state, step);
+    writing_ = false;
+  });
+  return absl::OkStatus();
+}
+
+void Checkpointer::Wait() {
+  if (writer_.joinable()) writer_.join();
+}
+
+void Checkpointer::Write(const State& state, uint64_t step) {
+  std::string_view rest = image_;
+  const absl::StatusOr<Checkpoint> saved =
+      checkpoint::Save(folder_, {.step = step, .settings = state.settings},
+                       {FileOf(kModelFile, state.model, rest), FileOf(kOptimizerFile, state.optimizer, rest)});
+  absl::Status status = InContext(fmt::format("step {} was not saved", step), saved.status());
+  if (saved.ok()) {
+    NoteSaved(step);
+    status = InContext("old checkpoints stay", checkpoint::Prune(folder_, *saved, checkpoint::kCheckpointsKept));
+  }
+  if (!status.ok()) Say("warning: " + Message(status));
+  link_.Report([&](Holdings& holdings) { holdings.save_error = Message(status); });
+}
+
+void Checkpointer::NoteSaved(uint64_t step) {
+  saved_ = step + 1;
+  link_.Report([&](Holdings& holdings) { holdings.saved_step = step; });
+}
+
+}  // namespace rollcall::rank

@@ -1,0 +1,236 @@
+#include "rollcall/job.h"
+
+#include "common/process.h"
+#include "common/random.h"
+#include "common/status.h"
+#include "worker/rank/contact.h"
+#include "worker/rank/restore.h"
+#include "worker/rank/roll_call.h"
+#include "worker/rank/stop_signals.h"
+
+namespace rollcall {
+namespace rank {
+namespace {
+
+constexpr absl::Duration kGlooSetUpBudget = absl::Seconds(30);
+constexpr absl::Duration kNcclSetUpBudget = absl::Minutes(5);
+// The slowest link or memory that moving or reading the whole state is given time for.
+constexpr double kLeastBytesPerSecond = 10e6;
+
+class ResidentJob : public Job {
+ public:
+  ResidentJob(JobOptions options, std::unique_ptr<Link> link, std::unique_ptr<ProgressPage> page)
+      : options_(std::move(options)), link_(std::move(link)), tracker_(std::move(page)) {}
+
+  absl::Status OpenDevice() {
+    if (options_.gpu) {
+      ASSIGN_OR_RETURN(gpu_, Gpu::Open(*options_.gpu));
+    }
+    link_->Report([&](Holdings& holdings) { holdings.device = gpu_ ? gpu_->name() : "cpu"; });
+    return absl::OkStatus();
+  }
+
+  absl::Status Run(State state, std::function<absl::Status()> body) override {
+    ASSIGN_OR_RETURN(replica_, Replica::Make(std::move(state), gpu_.get()));
+    while (true) {
+      ASSIGN_OR_RETURN(const std::optional<Place> place, AwaitPlace());
+      if (!place) return absl::OkStatus();
+      absl::Status status = Attempt(*place, body);
+      if (!status.ok() && !(group_ && (group_->failed() || interrupted()))) {
+        // Peers must see the process end, and not a connection that closed for no known reason.
+        if (group_) group_->KeepOpenUntilExit();
+        return status;
+      }
+      const Phase phase = BeginPhase(status.ok() ? "finished" : "regrouping", kGlooSetUpBudget);
+      link_->AwaitEnd(place->generation);
+    }
+  }
+
+  int rank() const override { return place_.rank; }
+  int world_size() const override { return place_.world_size; }
+  int full_world_size() const override { return place_.full_world_size; }
+  uint32_t generation() const override { return generation_; }
+  uint64_t step() const override { return replica_.version.step; }
+  bool stopping() const override { return stopping_; }
+  bool interrupted() const override { return link_->Ended(generation_); }
+
+  absl::Status AllReduce(Buffer buffer, Reduction reduction) override { return group().AllReduce(buffer, reduction); }
+  absl::Status Broadcast(Buffer buffer, int root) override { return group().Broadcast(buffer, root); }
+  absl::Status AllGather(Buffer buffer) override { return group().AllGather(buffer); }
+  absl::Status Barrier() override { return group().Barrier(); }
+  absl::Status CoordinatorBarrier() override { return group().CoordinatorBarrier(); }
+
+  absl::Status SetKey(const std::string& key, const std::string& value) override {
+    return group().SetKey("user/" + key, value);
+  }
+  absl::StatusOr<std::string> GetKey(const std::string& key) override { return group().GetKey("user/" + key); }
+
+  absl::StatusOr<std::string> NcclUniqueId() override {
+    if (gpu_) return BadInput("a rank that joined with a GPU has used its generation's NCCL id");
+    if (nccl_id_.empty()) {
+      ASSIGN_OR_RETURN(nccl_id_, ShareNcclId(place_, group()));
+    }
+    return nccl_id_;
+  }
+
+  absl::Status ReportFailure(const std::string& message) override {
+    absl::Status status = group().Fail({.message = message});
+    link_->AwaitEnd(generation_);
+    return status;
+  }
+
+  Phase BeginPhase(const std::string& name, absl::Duration budget) override {
+    tracker_.PushPhase(name, budget);
+    return Phase([this] { tracker_.PopPhase(); });
+  }
+
+  absl::StatusOr<double> Commit(double loss_sum, uint64_t samples,
+                                const std::function<absl::Status()>& apply) override {
+    if (stopping_) return absl::CancelledError("the ranks have agreed to stop");
+    const Answer own{loss_sum, samples, group().signature(), link_->StopRequested() ? 1U : 0U};
+    ASSIGN_OR_RETURN(const std::vector<Answer> answers, group().Exchange("commit", own));
+    const Tally tally = CountAnswers(answers, step() + 1);
+    if (tally.failure) return group().Fail(*tally.failure);
+
+    if (absl::Status applied = apply(); !applied.ok()) {
+      // State that is half changed is no state.
+      DropState();
+      return applied;
+    }
+    const uint64_t next = step() + 1;
+    replica_.version = {next, generation_};
+    replica_.origin = Origin::kReplica;
+    stopping_ = tally.stop;
+    restored_.saved = false;
+    tracker_.EndStep(next, tally.mean_loss, samples);
+
+    const bool save = !options_.checkpoint_dir.empty() && next % options_.checkpoint_every == 0;
+    if (save || next % options_.compare_every == 0) {
+      // A step that stands is given to the body, whose next call reports any interruption.
+      absl::Status status = CompareAndSave(save);
+      if (!status.ok() && !(group().failed() && replica_.has_state())) return status;
+    }
+    return tally.mean_loss;
+  }
+
+ private:
+  Group& group() {
+    INVARIANT(group_ != nullptr);
+    return *group_;
+  }
+
+  absl::StatusOr<std::optional<Place>> AwaitPlace() {
+    const Phase phase = BeginPhase("waiting for the group", gpu_ ? kNcclSetUpBudget : kGlooSetUpBudget);
+    group_.reset();
+    return link_->AwaitPlace(generation_);
+  }
+
+  absl::Duration StateBudget() const {
+    return kGlooSetUpBudget + absl::Seconds(static_cast<double>(replica_.bytes()) / kLeastBytesPerSecond);
+  }
+
+  absl::Status Attempt(const Place& place, const std::function<absl::Status()>& body) {
+    RETURN_IF_ERROR(Enter(place));
+    if (!stopping_) {
+      absl::Status status = body();
+      if (!status.ok() && !(stopping_ && absl::IsCancelled(status))) return status;
+    }
+    return Finish();
+  }
+
+  absl::Status Enter(const Place& place) {
+    place_ = place;
+    generation_ = place.generation;
+    nccl_id_.clear();
+    // Gloo reports every abort as an error, so only NCCL can have fed garbage to a cut-off rank.
+    if (gpu_ && replica_.version.generation <= link_->DistrustThrough()) DropState();
+    {
+      const Phase phase = BeginPhase("connecting", gpu_ ? kNcclSetUpBudget : kGlooSetUpBudget);
+      ASSIGN_OR_RETURN(auto communicator, gpu_ ? MakeNcclCommunicator(*gpu_) : MakeGlooCommunicator());
+      group_ = std::make_unique<Group>(place, std::move(communicator), *link_, tracker_);
+      RETURN_IF_ERROR(group_->Connect(gpu_ != nullptr));
+    }
+    const Phase phase = BeginPhase("restoring", StateBudget());
+    const uint64_t cadence = SeededRandom(options_.checkpoint_dir.empty() ? 0 : options_.checkpoint_every,
+                                          options_.compare_every).Next();
+    ASSIGN_OR_RETURN(restored_, RestoreGroup(*group_, replica_, checkpointer_, tracker_,
+                                             replica_.Layout() ^ cadence, link_->StopRequested()));
+    stopping_ = restored_.stop;
+    tracker_.BeginSteps(step(), place.world_size);
+    link_->Report([](Holdings& holdings) { holdings.has_state = true; });
+    link_->Report(generation_, [&](Standing& standing) { standing.restore = {restored_.origin, step()}; });
+    return absl::OkStatus();
+  }
+
+  absl::Status Finish() {
+    RETURN_IF_ERROR(CompareAndSave(false));
+    if (rank() == restored_.saver && !restored_.saved && step() > 0) {
+      const Phase phase = BeginPhase("checkpoint", kCheckpointBudget);
+      checkpointer_.Wait();
+      if (checkpointer_.saved_step() != step()) RETURN_IF_ERROR(checkpointer_.StartSave(replica_));
+      checkpointer_.Wait();
+    }
+    link_->Report(generation_, [&](Standing& standing) {
+      standing.finished = true;
+      standing.stopped = stopping_;
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status CompareAndSave(bool save) {
+    uint64_t digest = 0;
+    {
+      const Phase phase = BeginPhase("comparing", StateBudget());
+      ASSIGN_OR_RETURN(digest, replica_.Digest());
+    }
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> digests, group().Exchange("replica check", digest));
+    if (const std::optional<Failure> failure = CompareDigests(digests, step())) {
+      if (Majority(digests) != digest) DropState();
+      return group().Fail(*failure);
+    }
+    tracker_.Agreed(step());
+    if (!save || rank() != restored_.saver) return absl::OkStatus();
+    const Phase phase = BeginPhase("checkpoint", StateBudget());
+    return checkpointer_.StartSave(replica_);
+  }
+
+  void DropState() {
+    replica_.version = {};
+    link_->Report([](Holdings& holdings) { holdings.has_state = false; });
+  }
+
+  const JobOptions options_;
+  const std::unique_ptr<Link> link_;
+  Tracker tracker_;
+  std::unique_ptr<Gpu> gpu_;
+  Replica replica_;
+  Checkpointer checkpointer_{options_.checkpoint_dir, *link_};
+
+  Place place_;
+  std::atomic<uint32_t> generation_ = 0;
+  std::unique_ptr<Group> group_;
+  Restored restored_;
+  bool stopping_ = false;
+  std::string nccl_id_;
+};
+
+}  // namespace
+}  // namespace rank
+
+absl::StatusOr<std::unique_ptr<Job>> Job::Join(JobOptions options) {
+  if (options.checkpoint_every == 0 || options.compare_every == 0) {
+    return BadInput("checkpoint_every and compare_every must be at least 1");
+  }
+  rank::CatchStopSignals();
+  std::unique_ptr<rank::Link> link = rank::MakeSoloLink();
+  std::unique_ptr<ProgressPage> page;
+  if (const std::string socket = Variable(kAgentSocketVariable); !socket.empty()) {
+    ASSIGN_OR_RETURN(page, ProgressPage::Open(Variable(kProgressPageVariable)));
+    ASSIGN_OR_RETURN(link, rank::ConnectLink(socket));
+  }
+  auto job = std::make_unique<rank::ResidentJob>(std::move(options), std::move(link), std::move(page));
+  RETURN_IF_ERROR(job->OpenDevice());
+  return job;
+}
+
+}  // namespace rollcall

@@ -1,0 +1,48 @@
+// A rank's line to its agent. Any thread may use it, and only the calls that say so wait.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <memory>
+
+#include "worker/rank/wire.h"
+
+namespace rollcall::rank {
+
+// What every call gives once its generation is ending.
+inline absl::Status Interrupted() { return absl::AbortedError("the generation has ended"); }
+
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  // Waits for a generation after `last`. Gives nothing once the job's outcome is recorded.
+  virtual absl::StatusOr<std::optional<Place>> AwaitPlace(uint32_t last) = 0;
+  // Waits until the generation has ended, or the outcome is recorded.
+  virtual void AwaitEnd(uint32_t generation) = 0;
+  virtual bool Ended(uint32_t generation) const = 0;
+  // True only if no rank can have aborted yet, so that what has completed can be trusted.
+  virtual bool MayCommit(uint32_t generation) const = 0;
+  // Aborts the communicator as soon as the generation ends. Null withdraws it.
+  virtual void Guard(uint32_t generation, Communicator* communicator) = 0;
+
+  virtual bool StopRequested() const = 0;
+  virtual uint32_t DistrustThrough() const = 0;
+
+  // The change is dropped if a newer generation has been announced.
+  virtual void Report(uint32_t generation, const std::function<void(Standing&)>& change) = 0;
+  virtual void Report(const std::function<void(Holdings&)>& change) = 0;
+
+  // Both wait for the coordinator, one call at a time.
+  virtual absl::StatusOr<std::string> Ask(uint32_t generation, const Request& request) = 0;
+  virtual absl::Status Barrier(uint32_t generation) = 0;
+};
+
+// Stacks that the agent asks for are those of the calling thread.
+absl::StatusOr<std::unique_ptr<Link>> ConnectLink(const std::string& socket_name);
+
+// For a program that runs by itself: one generation of one rank.
+std::unique_ptr<Link> MakeSoloLink();
+
+}  // namespace rollcall::rank

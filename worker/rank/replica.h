@@ -1,0 +1,52 @@
+// This rank's copy of the state, wherever its tensors are.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <vector>
+
+#include "rollcall/job.h"
+#include "worker/cuda/gpu.h"
+#include "worker/rank/wire.h"
+
+namespace rollcall::rank {
+
+class Replica {
+ public:
+  // Which state the tensors hold. Replicas with equal versions hold the same bits.
+  struct Version {
+    uint64_t step = 0;
+    // The generation that made it, or 0 if the tensors hold no state.
+    uint64_t generation = 0;
+    friend auto operator<=>(const Version&, const Version&) = default;
+  };
+
+  // BadInput if the state is not well formed. `gpu` may be null.
+  static absl::StatusOr<Replica> Make(State state, Gpu* gpu);
+
+  const State& state() const { return state_; }
+  // The model's, and then the optimizer's.
+  const std::vector<Tensor>& tensors() const { return tensors_; }
+  size_t bytes() const;
+
+  // The same on ranks whose tensors and settings match.
+  uint64_t Layout() const;
+  absl::StatusOr<uint64_t> Digest() const;
+
+  // An image is the bytes of all the tensors, end to end, in host memory.
+  absl::Status CopyTo(std::string& image) const;
+  absl::Status CopyFrom(std::string_view image);
+
+  bool has_state() const { return version.generation != 0; }
+
+  Version version;
+  Origin origin = Origin::kInitial;
+
+ private:
+  State state_;
+  std::vector<Tensor> tensors_;
+  Gpu* gpu_ = nullptr;
+};
+
+}  // namespace rollcall::rank

@@ -1,0 +1,33 @@
+// What ranks tell each other before they commit. All see the same answers, so all decide alike.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "worker/rank/wire.h"
+
+namespace rollcall::rank {
+
+struct Answer {
+  double loss_sum = 0;
+  uint64_t samples = 0;
+  uint64_t signature = 0;
+  uint64_t stop = 0;
+};
+
+struct Tally {
+  double mean_loss = 0;
+  bool stop = false;
+  std::optional<Failure> failure;
+};
+
+// `step` is the one about to be committed.
+Tally CountAnswers(const std::vector<Answer>& answers, uint64_t step);
+
+// A failure if the digests of the replicas differ.
+std::optional<Failure> CompareDigests(const std::vector<uint64_t>& digests, uint64_t step);
+
+// The value that more than half have.
+std::optional<uint64_t> Majority(const std::vector<uint64_t>& values);
+
+}  // namespace rollcall::rank

@@ -1,0 +1,80 @@
+#include <omp.h>
+#include <oneapi/dnnl/dnnl.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "common/process.h"
+#include "common/status.h"
+#include "worker/train/convolution.h"
+#include "worker/train/device.h"
+
+namespace rollcall::train {
+namespace {
+
+template <typename Kernel>
+void RunOnCpu(const Kernel& kernel) {
+  for (size_t i = 0; i < kernel.size(); ++i) kernel(i);
+}
+
+ROLLCALL_VECTOR_CLONES void RunOnCpu(const Update& update) {
+  // A copy cannot alias the arrays, so its fields stay in registers.
+  const Update kernel = update;
+#pragma omp simd
+  for (size_t i = 0; i < kernel.count; ++i) kernel(i);
+}
+
+class CpuDevice : public Device {
+ public:
+  std::string name() const override { return "cpu"; }
+  Memory memory() const override { return Memory::kHost; }
+
+  absl::StatusOr<Array> Allocate(size_t count) override {
+    const size_t bytes = std::max<size_t>(count, 1) * sizeof(float);
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return SystemError("allocate", fmt::format("{} bytes", bytes));
+    // The products stride over whole matrices, which small pages make slow.
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    return Array(static_cast<float*>(memory), [bytes](float* array) { munmap(array, bytes); });
+  }
+
+  absl::Status Run(const Operation& operation) override {
+    return std::visit([](const auto& specific) { return Perform(specific); }, operation);
+  }
+
+  absl::Status Upload(float* to, std::span<const float> from) override {
+    std::copy(from.begin(), from.end(), to);
+    return absl::OkStatus();
+  }
+
+  absl::Status Download(std::span<float> to, const float* from) override {
+    std::copy_n(from, to.size(), to.begin());
+    return absl::OkStatus();
+  }
+
+ private:
+  template <typename Kernel>
+  static absl::Status Perform(const Kernel& kernel) {
+    RunOnCpu(kernel);
+    return absl::OkStatus();
+  }
+
+  static absl::Status Perform(const Product& p) {
+    const auto size = [](size_t value) { return static_cast<dnnl_dim_t>(value); };
+    const dnnl_status_t status =
+        dnnl_sgemm(p.a_transposed ? 'T' : 'N', p.b_transposed ? 'T' : 'N', size(p.m), size(p.n), size(p.k), 1,
+                   p.a, size(p.a_stride()), p.b, size(p.b_stride()), 0, p.c, size(p.n));
+    if (status == dnnl_success) return absl::OkStatus();
+    return Failed("oneDNN's matrix product failed with status {}", static_cast<int>(status));
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeCpuDevice() {
+  // Ranks usually share their machine, and the thread count changes the rounding.
+  if (Variable("OMP_NUM_THREADS").empty()) omp_set_num_threads(1);
+  return std::make_unique<CpuDevice>();
+}
+
+}  // namespace rollcall::train
