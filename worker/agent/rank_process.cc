@@ -133,7 +133,7 @@ void RankProcess::ReadPage(Core& core) {
 }
 
 void RankProcess::ReadKeeper(Core& core) {
-  while (const std::optional<keeper::Message> message = keeper::Receive(control_.get())) {
+  while (const std::optional<keeper::Packet> message = keeper::Receive(control_.get())) {
     if (const auto* started = std::get_if<keeper::Started>(&*message)) {
       if (pid_ == 0) core.OnRankPid(launch_, pid_ = started->pid);
     } else if (const auto* end = std::get_if<keeper::Ended>(&*message)) {

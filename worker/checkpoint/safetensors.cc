@@ -5,6 +5,8 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 
+#include <fmt/format.h>
+
 #include "common/status.h"
 
 namespace rollcall::checkpoint {

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdlib>
 
+#include <fmt/format.h>
+
 #include "common/status.h"
 #include "worker/cuda/shared_library.h"
 

@@ -158,7 +158,7 @@ class Keeper {
 
   void Obey() {
     while (!orphaned_) {
-      const std::optional<Message> message = Receive(kControlFd);
+      const std::optional<Packet> message = Receive(kControlFd);
       if (!message) return;
       if (const auto* label = std::get_if<Label>(&*message)) {
         Relabel(*label);

@@ -11,7 +11,7 @@
 namespace rollcall::keeper {
 
 // A packet is a word and its fields, with a zero byte between them.
-void Send(int fd, const Message& message) {
+void Send(int fd, const Packet& message) {
   std::vector<std::string> fields;
   if (const auto* label = std::get_if<Label>(&message)) {
     fields = {"label", label->prefix, label->log_path, label->shown ? "1" : "0"};
@@ -27,7 +27,7 @@ void Send(int fd, const Message& message) {
   send(fd, packet.data(), packet.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-std::optional<Message> Receive(int fd) {
+std::optional<Packet> Receive(int fd) {
   std::array<char, 16384> packet;
   const ssize_t size = recv(fd, packet.data(), packet.size(), MSG_DONTWAIT);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return std::nullopt;

@@ -39,10 +39,10 @@ struct Ended {
 // The other side has gone.
 struct Closed {};
 
-using Message = std::variant<Label, SendSignal, Started, Ended, Closed>;
+using Packet = std::variant<Label, SendSignal, Started, Ended, Closed>;
 
 // Neither blocks.
-void Send(int fd, const Message& message);
-std::optional<Message> Receive(int fd);
+void Send(int fd, const Packet& message);
+std::optional<Packet> Receive(int fd);
 
 }  // namespace rollcall::keeper

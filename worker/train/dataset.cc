@@ -6,6 +6,8 @@
 #include <numeric>
 
 #include "common/random.h"
+#include <fmt/format.h>
+
 #include "common/status.h"
 #include "worker/train/idx.h"
 #include "worker/train/kernels.h"

@@ -1,0 +1,119 @@
+#include "cli/client.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include "cli/settings.h"
+#include "common/job_registry.h"
+#include "common/rpc/channel.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/token.h"
+#include "proto/coordinator.grpc.pb.h"
+
+namespace rollcall::cli {
+namespace {
+
+using Stub = v1::Coordinator::Stub;
+
+constexpr std::chrono::milliseconds kDeadline(1500);
+
+absl::StatusOr<HostPort> FindAddress(Arguments& arguments, const std::string& job) {
+  const std::optional<HostPort> given = arguments.Read("coordinator", ParseHostPort);
+  RETURN_IF_ERROR(arguments.status());
+  if (given) return *given;
+  std::vector<RunningJob> running = RunningJobs();
+  std::erase_if(running, [&](const RunningJob& other) { return !job.empty() && other.name != job; });
+  if (!job.empty() && running.size() == 1) return running[0].address;
+  ASSIGN_OR_RETURN(const std::optional<ClusterSpec> spec, LoadSpec(arguments.Text("cluster")));
+  if (spec) return spec->CoordinatorAddress();
+  if (running.empty()) return HostPort{"localhost", kDefaultCoordinatorPort};
+  if (running.size() == 1) return running[0].address;
+  std::string choices;
+  for (const RunningJob& other : running) {
+    choices += fmt::format("\n  --job {}  or  --coordinator {}", other.name, other.address.ToString());
+  }
+  return BadInput("{} jobs are running on this machine; choose one:{}", running.size(), choices);
+}
+
+class GrpcClient : public Client {
+ public:
+  GrpcClient(HostPort address, std::string job, absl::StatusOr<std::string> token)
+      : address_(std::move(address)), job_(std::move(job)), token_(std::move(token)) {}
+
+  absl::StatusOr<v1::JobStatus> GetStatus() override { return Call(&Stub::GetStatus); }
+  absl::StatusOr<v1::EventsReply> ListEvents() override { return Call(&Stub::ListEvents); }
+  absl::StatusOr<v1::ControlReply> Stop() override { return Call(&Stub::StopJob); }
+  absl::StatusOr<v1::ControlReply> Drain(const std::string& task) override { return Call(&Stub::DrainTask, About(task)); }
+  absl::StatusOr<v1::ControlReply> Resume(const std::string& task) override { return Call(&Stub::ResumeTask, About(task)); }
+
+ private:
+  static v1::TaskRequest About(const std::string& task) {
+    v1::TaskRequest request;
+    request.set_task(task);
+    return request;
+  }
+
+  template <typename Request, typename Reply>
+  absl::StatusOr<Reply> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Reply*),
+                             Request request = {}) {
+    if (!stub_) stub_ = v1::Coordinator::NewStub(OpenChannel(address_));
+    grpc::ClientContext context;
+    context.set_deadline(std::chrono::system_clock::now() + kDeadline);
+    if (token_.ok()) AddToken(context, *token_);
+    request.set_job(job_);
+    Reply reply;
+    const grpc::Status status = (*stub_.*method)(&context, request, &reply);
+    if (status.ok()) return reply;
+    stub_.reset();
+    switch (status.error_code()) {
+      case grpc::StatusCode::NOT_FOUND:
+        return BadInput("{}", status.error_message());
+      case grpc::StatusCode::UNAUTHENTICATED:
+        RETURN_IF_ERROR(token_.status());
+        [[fallthrough]];
+      case grpc::StatusCode::FAILED_PRECONDITION:
+        return absl::FailedPreconditionError(
+            fmt::format("the coordinator at {} refused: {}", address_.ToString(), status.error_message()));
+      default:
+        return Failed("no coordinator answers at {}: {}. If the job runs elsewhere, give --coordinator HOST:PORT",
+                      address_.ToString(), DescribeFailure(status));
+    }
+  }
+
+  const HostPort address_;
+  const std::string job_;
+  // Reading on loopback needs none, so a missing one is an error only if it is asked for.
+  const absl::StatusOr<std::string> token_;
+  std::unique_ptr<Stub> stub_;
+};
+
+}  // namespace
+
+std::vector<Flag> ClientFlags() {
+  return {{"coordinator", "HOST:PORT", "The coordinator (the spec's, or that of your job on this machine)"},
+          {"job", "NAME", "Which of your jobs on this machine"},
+          {"cluster", "FILE", "A cluster spec to find the coordinator by ($TF_CONFIG)"},
+          {"token-file", "FILE", "The job's secret, unless $ROLLCALL_TOKEN is set"}};
+}
+
+absl::StatusOr<std::unique_ptr<Client>> Client::Find(Arguments& arguments) {
+  const std::string job = JobName(arguments);
+  ASSIGN_OR_RETURN(const HostPort address, FindAddress(arguments, job));
+  ConfigureGrpc();
+  return std::make_unique<GrpcClient>(address, job, LoadToken(arguments.Text("token-file")));
+}
+
+std::string ToJson(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.always_print_primitive_fields = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  INVARIANT(google::protobuf::util::MessageToJsonString(message, &json, options).ok());
+  return json;
+}
+
+void Print(std::string_view text) {
+  if (!WriteAll(STDOUT_FILENO, text, "").ok()) std::_Exit(kExitFailed);
+}
+
+}  // namespace rollcall::cli

@@ -1,0 +1,36 @@
+// Calls to a running coordinator, for the subcommands that people use.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <vector>
+
+#include "common/flags.h"
+#include "proto/coordinator.pb.h"
+
+namespace rollcall::cli {
+
+std::vector<Flag> ClientFlags();
+
+// Each call gives up within 2 s, with an error that says which address it tried.
+class Client {
+ public:
+  // The coordinator is --coordinator, else the spec's, else that of this user's one running job.
+  static absl::StatusOr<std::unique_ptr<Client>> Find(Arguments& arguments);
+  virtual ~Client() = default;
+
+  virtual absl::StatusOr<v1::JobStatus> GetStatus() = 0;
+  virtual absl::StatusOr<v1::EventsReply> ListEvents() = 0;
+  virtual absl::StatusOr<v1::ControlReply> Stop() = 0;
+  virtual absl::StatusOr<v1::ControlReply> Drain(const std::string& task) = 0;
+  virtual absl::StatusOr<v1::ControlReply> Resume(const std::string& task) = 0;
+};
+
+// On one line, with the .proto field names and zero values.
+std::string ToJson(const google::protobuf::Message& message);
+
+// Writes to standard output at once. A reader that has gone ends the process.
+void Print(std::string_view text);
+
+}  // namespace rollcall::cli

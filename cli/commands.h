@@ -1,0 +1,29 @@
+// The subcommands of `rollcall`.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+
+#include "common/flags.h"
+
+namespace rollcall::cli {
+
+struct Command {
+  Usage usage;
+  // Gives the exit status.
+  std::function<absl::StatusOr<int>(Arguments&)> run;
+};
+
+Command RunCommand();
+Command CoordinatorCommand();
+Command WorkerCommand();
+Command StatusCommand();
+Command EventsCommand();
+Command StopCommand();
+Command DrainCommand();
+Command ResumeCommand();
+Command SpecCommand();
+Command CheckpointCommand();
+
+}  // namespace rollcall::cli

@@ -1,0 +1,58 @@
+#include <absl/time/clock.h>
+
+#include "cli/client.h"
+#include "cli/commands.h"
+#include "cli/settings.h"
+#include "cli/status_text.h"
+#include "common/status.h"
+
+namespace rollcall::cli {
+namespace {
+
+constexpr absl::Duration kPollEvery = absl::Milliseconds(250);
+// A coordinator that was killed may be started again.
+constexpr absl::Duration kPatience = absl::Seconds(3);
+
+// The index after `last`, or of the first later event if `last` has been forgotten.
+int FirstUnseen(const v1::EventsReply& reply, const v1::Event& last) {
+  int index = reply.events_size();
+  while (index > 0 && reply.events(index - 1).time() >= last.time() &&
+         reply.events(index - 1).SerializeAsString() != last.SerializeAsString()) {
+    --index;
+  }
+  return index;
+}
+
+absl::StatusOr<int> ShowEvents(Arguments& arguments) {
+  const bool json = arguments.Switch("json");
+  const bool follow = arguments.Switch("follow");
+  ASSIGN_OR_RETURN(const std::unique_ptr<Client> client, Client::Find(arguments));
+  v1::Event last;
+  for (std::optional<Instant> answered;; absl::SleepFor(kPollEvery)) {
+    const absl::StatusOr<v1::EventsReply> reply = client->ListEvents();
+    if (!reply.ok() && !answered) return reply.status();
+    if (!reply.ok()) {
+      if (Instant::Now() - *answered < kPatience) continue;
+      std::fputs("The coordinator has gone: the job has ended, or is without one.\n", stderr);
+      return kExitDone;
+    }
+    answered = Instant::Now();
+    for (int i = FirstUnseen(*reply, last); i < reply->events_size(); ++i) {
+      last = reply->events(i);
+      Print(json ? ToJson(last) + "\n" : DescribeEvent(last, UseColour()));
+    }
+    if (!follow || last.kind() == "ended") return kExitDone;
+  }
+}
+
+}  // namespace
+
+Command EventsCommand() {
+  return {{.name = "events",
+           .summary = "List what has happened to a job",
+           .flags = Merge({{"json", "", "One JSON object to a line"}, {"follow", "", "Keep printing until the job ends"}}, ClientFlags()),
+           .examples = "rollcall events --follow"},
+          ShowEvents};
+}
+
+}  // namespace rollcall::cli

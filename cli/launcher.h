@@ -1,0 +1,28 @@
+// Keeps the processes of `rollcall run` going: this machine's agents, and perhaps the coordinator.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <vector>
+
+#include "common/signals.h"
+
+namespace rollcall::cli {
+
+struct LaunchPlan {
+  struct Process {
+    std::string name;
+    std::vector<std::string> command;
+    bool is_coordinator = false;
+  };
+  std::vector<Process> processes;
+  // The job has no agents but these.
+  bool whole_job = false;
+};
+
+// Passes signals on, starts again what a signal killed, and gives the job's exit status. `signals`
+// must include SIGCHLD.
+absl::StatusOr<int> Supervise(const LaunchPlan& plan, SignalReader& signals);
+
+}  // namespace rollcall::cli

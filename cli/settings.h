@@ -1,0 +1,39 @@
+// The flags that several subcommands share, and the variables and file that stand in for flags.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+#include <vector>
+
+#include "common/cluster_spec.h"
+#include "common/flags.h"
+#include "coordinator/serve.h"
+#include "worker/agent/agent.h"
+
+namespace rollcall::cli {
+
+// Fills in what the command line left out: from ROLLCALL_* variables, and then from the --config
+// file. That file may hold any of `known` keys, so that one serves every subcommand.
+absl::Status AddSettings(const Usage& usage, const std::vector<std::string>& known, Arguments& arguments);
+
+std::vector<Flag> CoordinatorFlags();
+std::vector<Flag> WorkerFlags();
+// Those of `a`, and those of `b` with other names.
+std::vector<Flag> Merge(std::vector<Flag> a, const std::vector<Flag>& b);
+
+// From the file, which may be "-", else from the environment. Nothing if there is none.
+absl::StatusOr<std::optional<ClusterSpec>> LoadSpec(const std::string& path);
+// Empty if none is given.
+std::string JobName(Arguments& arguments);
+// --task, else the spec's own task.
+absl::StatusOr<std::optional<TaskName>> OwnTask(Arguments& arguments, const std::optional<ClusterSpec>& spec);
+
+absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& arguments, const ClusterSpec& spec);
+absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments, const std::optional<ClusterSpec>& spec,
+                                                 const TaskName& task);
+
+// For a ps or evaluator task: explains, and becomes the command if there is one.
+absl::StatusOr<int> RunBystander(const TaskName& task, const std::vector<std::string>& command);
+
+}  // namespace rollcall::cli

@@ -1,0 +1,141 @@
+#include "cli/status_text.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "common/process.h"
+#include "common/text.h"
+
+namespace rollcall::cli {
+namespace {
+
+constexpr size_t kMostRows = 32;
+constexpr int kMostIncidents = 5;
+
+enum class Tint { kRed = 31, kGreen = 32, kYellow = 33 };
+
+std::string Paint(const std::string& text, Tint tint, bool colour) {
+  return colour ? fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(tint), text) : text;
+}
+
+std::string Clock(double unix_seconds) {
+  return absl::FormatTime("%H:%M:%S", absl::UnixEpoch() + absl::Seconds(unix_seconds), absl::LocalTimeZone());
+}
+
+struct Row {
+  const v1::TaskStatus* task;
+  // Null for a task without ranks.
+  const v1::RankStatus* rank;
+};
+
+using Cells = std::array<std::string, 10>;
+
+Cells CellsOf(const Row& row) {
+  const v1::TaskStatus& task = *row.task;
+  Cells cells;
+  cells.fill("-");
+  cells[0] = task.name();
+  cells[1] = Lowercase(v1::TaskState_Name(task.state())).erase(0, std::string_view("task_").size());
+  if (task.pid() != 0) cells[9] = Describe(absl::Seconds(task.heartbeat_age_seconds()));
+  if (row.rank == nullptr) return cells;
+  const v1::RankStatus& rank = *row.rank;
+  cells[2] = std::to_string(rank.rank());
+  cells[3] = std::to_string(rank.pid());
+  if (!rank.device().empty()) cells[4] = rank.device();
+  cells[5] = rank.phase();
+  if (rank.step() > 0) {
+    cells[6] = std::to_string(rank.step());
+    cells[7] = fmt::format("{:.4f}", rank.loss());
+    cells[8] = fmt::format("{:.0f}", rank.samples_per_second());
+  }
+  return cells;
+}
+
+// Culprits first, then ranks of tasks that are not running, then those furthest behind.
+void KeepOutliers(const v1::JobStatus& status, std::vector<Row>& rows) {
+  std::set<uint32_t> culprits;
+  for (const v1::Incident& incident : status.incidents()) {
+    if (incident.open()) culprits.insert(incident.culprit_ranks().begin(), incident.culprit_ranks().end());
+  }
+  const auto calm = [&](const Row& row) {
+    const v1::RankStatus& rank = row.rank != nullptr ? *row.rank : v1::RankStatus::default_instance();
+    return std::tuple(row.rank == nullptr || !culprits.contains(rank.rank()),
+                      row.task->state() == v1::TASK_RUNNING || row.task->state() == v1::TASK_READY, rank.step(), rank.rank(), row.task);
+  };
+  std::partial_sort(rows.begin(), rows.begin() + kMostRows / 2, rows.end(),
+                    [&](const Row& a, const Row& b) { return calm(a) < calm(b); });
+  rows.resize(kMostRows / 2);
+}
+
+std::string Table(const v1::JobStatus& status) {
+  std::vector<Row> rows;
+  for (const v1::TaskStatus& task : status.tasks()) {
+    if (task.ranks().empty()) rows.push_back({&task, nullptr});
+    for (const v1::RankStatus& rank : task.ranks()) rows.push_back({&task, &rank});
+  }
+  const size_t total = rows.size();
+  if (total > kMostRows) KeepOutliers(status, rows);
+  std::vector<Cells> lines = {{"TASK", "STATE", "RANK", "PID", "DEVICE", "PHASE", "STEP", "LOSS", "SAMPLES/S", "HEARTBEAT"}};
+  std::transform(rows.begin(), rows.end(), std::back_inserter(lines), CellsOf);
+  std::array<size_t, Cells().size()> widths{};
+  for (const Cells& cells : lines) {
+    for (size_t i = 0; i < cells.size(); ++i) widths.at(i) = std::max(widths.at(i), cells.at(i).size());
+  }
+  std::string text;
+  for (const Cells& cells : lines) {
+    for (size_t i = 0; i + 1 < cells.size(); ++i) text += fmt::format("{:<{}}  ", cells.at(i), widths.at(i));
+    text += cells.back() + "\n";
+  }
+  if (rows.size() < total) text += fmt::format("and {} more, none further behind; --json has them all\n", total - rows.size());
+  return text;
+}
+
+std::string DescribeIncident(const v1::Incident& incident, bool colour) {
+  const std::string heading = fmt::format("Incident {} at {}{}:", incident.id(), Clock(incident.time()),
+                                          incident.open() ? " (open)" : "");
+  std::string text = fmt::format("{} {}\n", Paint(heading, incident.interrupted() ? Tint::kRed : Tint::kYellow,
+                                                  colour && incident.open()), PlainText(incident.summary()));
+  const auto add = [&](const std::string& detail) { text += Indent(Trim(PlainText(detail)), "    "); };
+  if (incident.open()) {
+    add(incident.evidence());
+    add(incident.stack());
+    add(incident.remedy());
+  }
+  add(incident.action());
+  return text;
+}
+
+}  // namespace
+
+bool UseColour() { return isatty(STDOUT_FILENO) != 0 && Variable("NO_COLOR").empty() && Variable("TERM") != "dumb"; }
+
+std::string DescribeStatus(const v1::JobStatus& status, bool colour) {
+  const bool well = status.state() == v1::RUNNING || status.state() == v1::SUCCEEDED;
+  const Tint tint = well ? Tint::kGreen : status.state() == v1::FAILED ? Tint::kRed : Tint::kYellow;
+  std::string text = fmt::format("{}  {}\n", Paint(v1::JobState_Name(status.state()), tint, colour), PlainText(status.summary()));
+  std::string facts = fmt::format("Job '{}', generation {}, {} of {} used.", status.job(), status.generation(),
+                                  status.restarts(), Count(status.max_restarts(), "restart"));
+  if (status.weights_agreed_step() > 0) facts += fmt::format(" Weights last agreed at step {}.", status.weights_agreed_step());
+  if (status.saved_step() > 0) facts += fmt::format(" Newest checkpoint: step {}.", status.saved_step());
+  text += PlainText(fmt::format("{}\n\n{}", facts, Table(status)));
+  const int first = std::max(0, status.incidents_size() - kMostIncidents);
+  if (!status.incidents().empty()) text += "\n";
+  if (first > 0) text += fmt::format("{} before these; 'rollcall events' has them.\n", Count(first, "incident"));
+  for (int i = first; i < status.incidents_size(); ++i) text += DescribeIncident(status.incidents(i), colour);
+  return text;
+}
+
+std::string DescribeEvent(const v1::Event& event, bool colour) {
+  const std::string text = std::string(Trim(PlainText(event.message()))) + "\n";
+  const size_t end = text.find('\n') + 1;
+  const std::string label = event.level() == v1::Event::ERROR     ? Paint("error: ", Tint::kRed, colour)
+                            : event.level() == v1::Event::WARNING ? Paint("warning: ", Tint::kYellow, colour)
+                                                                  : "";
+  return fmt::format("{} {}{}{}", Clock(event.time()), label, text.substr(0, end), Indent(text.substr(end), "    "));
+}
+
+}  // namespace rollcall::cli
