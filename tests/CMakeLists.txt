@@ -1,0 +1,41 @@
+find_package(GTest CONFIG REQUIRED)
+
+add_library(test_support STATIC support.cc)
+target_link_libraries(test_support PUBLIC common GTest::gmock GTest::gtest_main)
+target_compile_definitions(test_support PRIVATE TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+# Everything that builds without gRPC, so that the sanitizers can run it.
+file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS
+  common/*.cc coordinator/*.cc simulation/*.cc worker/*.cc)
+add_executable(unit_tests ${unit_sources})
+target_link_libraries(unit_tests PRIVATE
+  test_support coordinator agent_core keeper rank train SQLite::SQLite3)
+target_precompile_headers(unit_tests PRIVATE support.h)
+# Tests are short, and compiling them is what takes time.
+target_compile_options(unit_tests PRIVATE -O0)
+
+add_executable(gpu_tests gpu/device_test.cc)
+target_link_libraries(gpu_tests PRIVATE test_support train)
+
+add_executable(test_rank programs/test_rank.cc)
+target_link_libraries(test_rank PRIVATE rank)
+
+pkg_check_modules(fuse REQUIRED IMPORTED_TARGET fuse3)
+add_executable(strict_mount programs/strict_mount.cc)
+target_link_libraries(strict_mount PRIVATE PkgConfig::fuse)
+
+# They are found through LD_LIBRARY_PATH, one folder each, so a test can pick any of them.
+foreach(entry cuda:1 cublas:13 nccl:2)
+  string(REPLACE ":" ";" entry ${entry})
+  list(GET entry 0 name)
+  list(GET entry 1 version)
+  add_library(stand_in_${name} SHARED stand_ins/${name}.cc)
+  set_target_properties(stand_in_${name} PROPERTIES
+    OUTPUT_NAME ${name} SOVERSION ${version} SKIP_BUILD_RPATH ON
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_ins/${name})
+endforeach()
+target_link_libraries(stand_in_cublas PRIVATE stand_in_cuda)
+target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
+
+add_custom_target(test_programs DEPENDS
+  programs unit_tests gpu_tests test_rank strict_mount stand_in_cublas stand_in_nccl)

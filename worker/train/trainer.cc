@@ -1,5 +1,7 @@
 #include "worker/train/trainer.h"
 
+#include <fmt/format.h>
+
 #include <future>
 
 #include "common/process.h"

@@ -1,0 +1,36 @@
+// A whole job in one thread: the coordinator's core, the agents' cores, a network and model ranks.
+// A seed decides every fault, so any run replays.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/random.h"
+#include "coordinator/core.h"
+#include "tests/simulation/model_rank.h"
+#include "worker/agent/core.h"
+
+namespace rollcall::simulation {
+
+struct Scenario {
+  uint64_t seed = 0;
+  bool faults = true;
+  // Turns each fence into an order to abort at once.
+  bool plant_fencing_bug = false;
+
+};
+
+struct Result {
+  // The first rule that was broken, or empty.
+  std::string violation;
+  v1::JobStatus status;
+  // Every event, with its time.
+  std::string transcript;
+};
+
+// A phase of faults, and then a healed phase in which the job must end.
+Result Simulate(const Scenario& scenario);
+
+}  // namespace rollcall::simulation

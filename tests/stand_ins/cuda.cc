@@ -1,0 +1,157 @@
+// A stand-in for libcuda.so.1, which runs the kernels' element bodies on the CPU.
+//
+//   STAND_IN_GPUS         how many there are (2), before CUDA_VISIBLE_DEVICES
+//   STAND_IN_CUDA         the version that the driver supports (13000)
+//   STAND_IN_CAPABILITY   the GPUs' compute capability (90)
+//   STAND_IN_INIT         what cuInit does: an error number, "hang" or "crash"
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "tests/stand_ins/stream.h"
+#include "worker/train/kernels.h"
+
+namespace {
+
+enum Result { kSuccess = 0, kInvalidValue = 1, kNoDevice = 100, kInvalidImage = 200, kNoContext = 201, kNotFound = 500, kNotReady = 600 };
+
+using Launcher = void (*)(size_t threads, void* parameter);
+
+std::map<char*, size_t> allocations;
+std::deque<std::function<bool()>> stream;
+thread_local bool has_context = false;
+
+std::string Setting(const char* name, const char* otherwise) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? otherwise : value;
+}
+
+std::vector<int> Visible() {
+  const int count = std::stoi(Setting("STAND_IN_GPUS", "2"));
+  std::vector<int> gpus;
+  std::istringstream list(Setting("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7"));
+  for (int gpu = 0; list >> gpu && gpu >= 0 && gpu < count; list.ignore()) gpus.push_back(gpu);
+  return gpus;
+}
+
+// Host code that follows a device pointer crashes, as it would on a real GPU.
+void Protect(int access) {
+  for (const auto& [start, size] : allocations) mprotect(start, size, access);
+}
+
+void Advance() {
+  if (stream.empty()) return;
+  Protect(PROT_READ | PROT_WRITE);
+  while (!stream.empty() && stream.front()()) stream.pop_front();
+  Protect(PROT_NONE);
+}
+
+int Touch(char* device, size_t bytes, const std::function<void()>& action) {
+  auto found = allocations.upper_bound(device);
+  if (!has_context) return kNoContext;
+  if (found == allocations.begin() || (--found, device + bytes > found->first + found->second)) return kInvalidValue;
+  StandInEnqueue([&] { return action(), true; });
+  StandInDrain();
+  return kSuccess;
+}
+
+template <typename Kernel>
+void Launch(size_t threads, void* parameter) {
+  StandInEnqueue([threads, kernel = *static_cast<Kernel*>(parameter)] {
+    // Backwards, since a GPU promises no order.
+    for (size_t i = std::min(threads, kernel.size()); i > 0; --i) kernel(i - 1);
+    return true;
+  });
+}
+
+}  // namespace
+
+void StandInEnqueue(std::function<bool()> work) { stream.push_back(std::move(work)); }
+
+void StandInDrain() {
+  for (Advance(); !stream.empty(); Advance()) usleep(100);
+}
+
+extern "C" {
+
+int cuInit(unsigned /*flags*/) {
+  const std::string behaviour = Setting("STAND_IN_INIT", "0");
+  if (behaviour == "crash") std::abort();
+  while (behaviour == "hang") pause();
+  return behaviour != "0" ? std::stoi(behaviour) : Visible().empty() ? kNoDevice : kSuccess;
+}
+
+int cuDriverGetVersion(int* version) { return *version = std::stoi(Setting("STAND_IN_CUDA", "13000")), kSuccess; }
+int cuDeviceGetCount(int* count) { return *count = static_cast<int>(Visible().size()), kSuccess; }
+int cuDeviceGet(int* device, int ordinal) { return *device = Visible().at(ordinal), kSuccess; }
+int cuDeviceGetName(char* name, int size, int /*device*/) { return snprintf(name, size, "stand-in"), kSuccess; }
+int cuDeviceGetUuid(char* uuid, int device) { return memset(uuid, device + 1, 16), kSuccess; }
+int cuGetErrorString(int /*error*/, const char** text) { return *text = "stand-in error", kSuccess; }
+int cuDevicePrimaryCtxRetain(void** context, int /*device*/) { return *context = &stream, kSuccess; }
+int cuCtxSetCurrent(void* context) { return has_context = context != nullptr, kSuccess; }
+
+int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
+  const int capability = std::stoi(Setting("STAND_IN_CAPABILITY", "90"));
+  *value = attribute == 75 ? capability / 10 : capability % 10;
+  return kSuccess;
+}
+
+int cuMemAlloc_v2(char** memory, size_t bytes) {
+  if (!has_context || bytes == 0) return has_context ? kInvalidValue : kNoContext;
+  *memory = static_cast<char*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  memset(*memory, 0xFF, bytes);
+  allocations[*memory] = bytes;
+  return mprotect(*memory, bytes, PROT_NONE);
+}
+
+int cuMemFree_v2(char* memory) {
+  StandInDrain();
+  munmap(memory, allocations.at(memory));
+  allocations.erase(memory);
+  return kSuccess;
+}
+
+int cuMemsetD8_v2(char* to, unsigned char value, size_t bytes) {
+  return Touch(to, bytes, [&] { memset(to, value, bytes); });
+}
+int cuMemcpyHtoD_v2(char* to, const void* from, size_t bytes) {
+  return Touch(to, bytes, [&] { memcpy(to, from, bytes); });
+}
+int cuMemcpyDtoH_v2(void* to, char* from, size_t bytes) {
+  return Touch(from, bytes, [&] { memcpy(to, from, bytes); });
+}
+
+int cuModuleLoadData(const void** module, const void* image) {
+  constexpr uint32_t kFatBinaryMagic = 0xBA55ED50;
+  *module = image;
+  return memcmp(image, &kFatBinaryMagic, 4) == 0 ? kSuccess : kInvalidImage;
+}
+
+int cuModuleGetFunction(Launcher* function, void* /*module*/, const char* name) {
+#define ROLLCALL_MATCH(Name) \
+  if (strcmp(name, #Name) == 0) return *function = Launch<rollcall::train::Name>, kSuccess;
+  ROLLCALL_FOR_EACH_KERNEL(ROLLCALL_MATCH)
+  return kNotFound;
+}
+
+int cuLaunchKernel(Launcher function, unsigned blocks, unsigned /*y*/, unsigned /*z*/, unsigned threads, unsigned /*y*/,
+                   unsigned /*z*/, unsigned /*shared*/, void* /*stream*/, void** parameters, void** /*extra*/) {
+  if (blocks == 0 || threads > 1024) return kInvalidValue;
+  function(size_t{blocks} * threads, parameters[0]);
+  return kSuccess;
+}
+
+int cuStreamQuery(void* /*stream*/) {
+  const bool idle = stream.empty();
+  Advance();
+  return idle ? kSuccess : kNotReady;
+}
+
+}  // extern "C"
