@@ -121,6 +121,7 @@ void Admission::AdoptRun(uint64_t run) {
     const v1::RunRecord& record = saved_->record();
     job_.adoption->has_record = true;
     job_.generation = record.generation();
+    if (record.generation_ended()) job_.adoption->ended_through = record.generation().number();
     job_.restarts = record.restarts();
     job_.furthest_step = record.furthest_step();
     for (const std::string& name : record.drained()) {
@@ -144,6 +145,7 @@ void Admission::AdoptGeneration(const v1::Hello& hello) {
   job_.full_world_size = assignment.full_world_size();
 
   const uint32_t number = assignment.generation().number();
+  if (number <= job_.adoption->ended_through) return;
   const bool first_account = job_.adoption->task_count == 0;
   if (number > job_.generation.number() || (number == job_.generation.number() && first_account)) {
     Disband(job_);

@@ -108,6 +108,8 @@ struct Job {
     Instant since;
     bool has_record = false;
     uint32_t task_count = 0;
+    // The record says that this generation has ended.
+    uint32_t ended_through = 0;
   };
   std::optional<Adoption> adoption;
 

@@ -11,7 +11,7 @@ bool All(const Ring& ring, Predicate predicate) {
 }
 
 bool Works(const ModelRank& rank) {
-  return rank.alive && !rank.frozen && rank.has_key && !rank.state.fenced() && !rank.state.has_failure() && !rank.state.finished();
+  return rank.alive && !rank.frozen && rank.has_key && (rank.ignores_fence || !rank.state.fenced()) && !rank.state.has_failure() && !rank.state.finished();
 }
 
 }  // namespace
@@ -54,7 +54,10 @@ void Ranks::Tell(const std::shared_ptr<ModelRank>& rank, const v1::RankInput& in
 void Ranks::Enter(const std::shared_ptr<ModelRank>& rank, uint64_t generation_id) {
   const v1::Place& place = rank->orders.place();
   Require(rings_[generation_id].ranks.emplace(place.rank(), rank).second, "two processes hold one rank of a generation");
-  if (rank->state_generation <= rank->orders.distrust_through()) rank->step = rank->state_generation = 0;
+  if (rank->state_generation <= rank->orders.distrust_through()) {
+    Require(rank->step == 0 || !survivors_keep_state, "a healthy survivor's state was thrown away");
+    rank->step = rank->state_generation = 0;
+  }
   if (rank->state_generation == 0) rank->garbage = false;
   rank->state.Clear();
   rank->state.set_generation(place.generation());

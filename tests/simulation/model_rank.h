@@ -25,6 +25,7 @@ struct Ring {
 struct ModelRank {
   bool alive = true;
   bool frozen = false;
+  bool ignores_fence = false;
   // Its host is stalled or cut off.
   bool unreachable = false;
 
@@ -53,6 +54,9 @@ class Ranks {
   void Advance(uint64_t last_step);
 
   const std::string& violation() const { return violation_; }
+
+  // A rule that holds only while no host is cut off or frozen.
+  bool survivors_keep_state = false;
 
  private:
   void Enter(const std::shared_ptr<ModelRank>& rank, uint64_t generation_id);

@@ -25,7 +25,7 @@ TEST(Simulation, KeepsItsRulesUnderFaultsAndConvergesWhenHealed) {
 
 TEST(Simulation, HasNoIncidentWithoutFaults) {
   for (uint64_t seed = 0; seed < 20; ++seed) {
-    const Result result = Simulate({.seed = seed, .faults = false});
+    const Result result = Simulate({.seed = seed, .faults = Faults::kNone});
     EXPECT_EQ(result.status.state(), v1::SUCCEEDED) << result.transcript;
     EXPECT_EQ(result.status.incidents_size(), 0) << result.transcript;
     EXPECT_EQ(result.status.generation(), 1);
@@ -34,12 +34,19 @@ TEST(Simulation, HasNoIncidentWithoutFaults) {
 
 TEST(Simulation, ReplaysASeed) { EXPECT_EQ(Simulate({.seed = 7}).transcript, Simulate({.seed = 7}).transcript); }
 
-TEST(Simulation, CatchesAnAbortThatComesBeforeTheFence) {
-  std::string violations;
-  for (uint64_t seed = 0; seed < 200 && violations.find("abort") == std::string::npos; ++seed) {
-    violations += Simulate({.seed = seed, .plant_fencing_bug = true}).violation;
-  }
-  EXPECT_THAT(violations, HasSubstr("a step that overlapped an abort was trusted"));
+std::string FirstViolation(Faults faults, PlantedBug bug) {
+  std::string violation;
+  for (uint64_t seed = 0; seed < 50 && violation.empty(); ++seed) violation = Simulate({seed, faults, bug}).violation;
+  return violation;
+}
+
+TEST(Simulation, KeepsSurvivorsStateWhenRanksAreKilled) {
+  EXPECT_EQ(FirstViolation(Faults::kRankKills, PlantedBug::kNone), "");
+}
+
+TEST(Simulation, CatchesPlantedFencingBugs) {
+  EXPECT_EQ(FirstViolation(Faults::kRankKills, PlantedBug::kNoFence), "a healthy survivor's state was thrown away");
+  EXPECT_EQ(FirstViolation(Faults::kAll, PlantedBug::kFenceIgnored), "a step that overlapped an abort was trusted");
 }
 
 }  // namespace

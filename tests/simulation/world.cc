@@ -39,6 +39,7 @@ class World {
       options_.spec.tasks.push_back({{"worker", static_cast<int>(i)}, {fmt::format("host-{}", i), 1}});
       hosts_[i].down_until = static_cast<int>(random_.Below(20));
     }
+    ranks_.survivors_keep_state = scenario.faults != Faults::kAll;
     options_.max_restarts = 1000;
     if (random_.Below(2) == 0) options_.min_tasks = hosts_.size() - 1;
     ranks_per_task_ = 1 + random_.Below(2);
@@ -47,7 +48,7 @@ class World {
 
   Result Run() {
     for (; tick_ < kFaultTicks + kHealedTicks && !ended_ && ranks_.violation().empty(); ++tick_) {
-      if (Stormy() && random_.Below(60) == 0) Strike();
+      if (scenario_.faults != Faults::kNone && tick_ < kFaultTicks && random_.Below(60) == 0) Strike();
       RunCoordinator();
       for (size_t i = 0; i < hosts_.size(); ++i) RunHost(i);
       ranks_.Advance(tick_ < kFaultTicks ? UINT64_MAX : 50);
@@ -59,7 +60,7 @@ class World {
 
  private:
   Instant Now() const { return Instant() + tick_ * kTick; }
-  bool Stormy() const { return scenario_.faults && tick_ < kFaultTicks; }
+  bool Stormy() const { return scenario_.faults == Faults::kAll && tick_ < kFaultTicks; }
   int Later() { return tick_ + static_cast<int>(random_.Below(random_.Below(2) == 0 ? 20 : 400)); }
 
   void Note(const std::string& text) {
@@ -70,7 +71,7 @@ class World {
     const size_t index = random_.Below(hosts_.size());
     Host& host = hosts_[index];
     const int until = Later();
-    auto is = [&, kind = random_.Below(9), next = 0U](const char* what) mutable {
+    auto is = [&, kind = Stormy() ? random_.Below(9) : 0, next = 0U](const char* what) mutable {
       if (kind != next++) return false;
       Note(fmt::format("FAULT {} (host {}) until {:.2f}", what, index, absl::ToDoubleSeconds(until * kTick)));
       return true;
@@ -147,7 +148,7 @@ class World {
     if (effects.record) *saved_.emplace().mutable_record() = *effects.record;
     for (const v1::Event& event : effects.journal.events) Note(event.message());
     for (auto& [stream, message] : effects.send) {
-      if (scenario_.plant_fencing_bug && message.directive().order() == v1::ORDER_FENCE) {
+      if (scenario_.bug == PlantedBug::kNoFence && message.directive().order() == v1::ORDER_FENCE) {
         message.mutable_directive()->set_order(v1::ORDER_WAIT);
         message.mutable_directive()->clear_assignment();
       }
@@ -229,6 +230,7 @@ class World {
       if (host.stream) Post({index, *host.stream, std::move(send->message)});
     } else if (const auto* start = std::get_if<agent::StartRank>(&effect)) {
       host.ranks[start->launch] = std::make_shared<ModelRank>();
+      host.ranks[start->launch]->ignores_fence = scenario_.bug == PlantedBug::kFenceIgnored;
       host.frozen_until = 0;
     } else if (const auto* tell = std::get_if<agent::TellRank>(&effect)) {
       const v1::Generation& generation = host.agent->assignment().generation();

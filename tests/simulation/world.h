@@ -14,11 +14,20 @@
 
 namespace rollcall::simulation {
 
+enum class Faults { kNone, kRankKills, kAll };
+
+enum class PlantedBug {
+  kNone,
+  // The coordinator orders an abort where it should order a fence.
+  kNoFence,
+  // Ranks acknowledge a fence, and go on committing.
+  kFenceIgnored,
+};
+
 struct Scenario {
   uint64_t seed = 0;
-  bool faults = true;
-  // Turns each fence into an order to abort at once.
-  bool plant_fencing_bug = false;
+  Faults faults = Faults::kAll;
+  PlantedBug bug = PlantedBug::kNone;
 
 };
 

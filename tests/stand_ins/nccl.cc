@@ -16,6 +16,7 @@
 #include <random>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "tests/stand_ins/stream.h"
 

@@ -59,6 +59,7 @@ void Core::OnDirective(const v1::Directive& directive) {
   const v1::Generation& held = assignment_.generation();
   if (directive.has_assignment() && offered.id() != held.id()) {
     if (offered.number() <= held.number()) return;
+    NoteEndOfGeneration();
     assignment_ = directive.assignment();
     barriers_passed_ = 0;
     relay_.OnNewGeneration();
@@ -67,6 +68,7 @@ void Core::OnDirective(const v1::Directive& directive) {
     // A restarted coordinator has not learned yet that this generation is ending.
     return;
   }
+  if (!directive.has_assignment() && !directive.has_outcome()) NoteEndOfGeneration();
   if (!std::exchange(admitted_, true)) {
     relay_.OnNewConnection();
     said_.clear();
@@ -87,6 +89,16 @@ void Core::OnDirective(const v1::Directive& directive) {
     Leave(directive.outcome().exit_status(), LogLevel::kInfo, directive.outcome().summary());
   } else if (directive.order() == v1::ORDER_STAND_BY && leaving_) {
     Leave(kExitRequeue, LogLevel::kInfo, "drained; the job goes on without this task");
+  }
+}
+
+// The coordinator says whom it distrusts, but one that was restarted may not know.
+void Core::NoteEndOfGeneration() {
+  if (!directive_.has_assignment()) return;
+  const uint32_t generation = assignment_.generation().number();
+  for (Slot& slot : ranks_.slots()) {
+    const v1::RankState& state = slot.report.state();
+    if (state.generation() == generation && !state.fenced()) slot.unfenced_through = generation;
   }
 }
 
@@ -298,7 +310,7 @@ v1::RankOrders Core::OrdersFor(const Slot& slot) const {
   orders.set_stop(stop_.has_value());
   orders.set_release(release_);
   orders.set_barriers_passed(barriers_passed_);
-  orders.set_distrust_through(distrust_through_);
+  orders.set_distrust_through(std::max(distrust_through_, slot.unfenced_through));
   orders.set_stack_request(directive_.stack_request());
   return orders;
 }

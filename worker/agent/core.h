@@ -61,6 +61,7 @@ class Core {
 
  private:
   void OnDirective(const v1::Directive& directive);
+  void NoteEndOfGeneration();
   void OnRefusal(const v1::Refusal& refusal);
   void BeginStop(int signal);
   // Ends the ranks, and then exits.

@@ -20,6 +20,8 @@ struct Slot {
   // An exit that is not reported yet, because a signal to the agent may be about to explain it.
   std::optional<v1::RankExit> held_exit;
   Instant held_until;
+  // The newest generation that ended while the process could still commit.
+  uint32_t unfenced_through = 0;
   // The last orders that the process was sent.
   std::string told;
 

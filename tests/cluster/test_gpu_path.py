@@ -1,0 +1,67 @@
+"""The GPU path's host logic. Tests with stand-ins prove nothing about a GPU."""
+
+import ctypes.util
+import os
+import re
+
+import pytest
+from harness import BIN, ROOT, SMALL, assert_exact, has_gpu_path, ranks_of, stand_ins
+
+
+@pytest.fixture(autouse=True)
+def built_with_cuda():
+    if not has_gpu_path():
+        pytest.skip("built without the CUDA Toolkit")
+
+
+@pytest.mark.parametrize("gpus", ["1", "2"])
+def test_the_gpu_check_passes_on_stand_ins(lab, gpus):
+    stand_ins(lab)
+    output = lab.spawn(ROOT / "tests/gpu/check", BIN, env={"STAND_IN_GPUS": gpus}).ends()
+    assert output.count("PASSED") == 3
+
+
+def test_the_gpu_check_on_this_machine(lab):
+    lab.env.pop("CUDA_VISIBLE_DEVICES")
+    lab.env["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
+    check = lab.spawn(ROOT / "tests/gpu/check", BIN)
+    if check.wait(1800) == 77:
+        assert "PASSED" not in check.output
+        pytest.skip("no GPU")
+    assert check.ends().count("PASSED") == 3
+
+
+def test_workers_divide_the_gpus_and_start_a_rank_for_each(lab):
+    stand_ins(lab)
+    lab.env.update(STAND_IN_GPUS="8", CUDA_VISIBLE_DEVICES="1,3,4,6")
+    lab.run(2, "rollcall-train", *SMALL, "--steps", "1000000")
+    ranks = ranks_of(lab.training(world_size=4))
+    assert [rank["device"].split()[0] for rank in ranks] == ["cuda:0", "cuda:1"] * 2
+    with open(f"/proc/{ranks[3]['pid']}/environ") as environment:
+        assert "CUDA_VISIBLE_DEVICES=4,6\0" in environment.read()
+
+
+def test_more_workers_than_gpus_gives_the_cpu_command(lab):
+    stand_ins(lab)
+    output = lab.run(3, "rollcall-train", *SMALL, "--steps", "2").ends(2)
+    assert "training on the CPU" in lab.spawn("sh", "-c", output.splitlines()[-1]).ends()
+
+
+@pytest.mark.parametrize("fault", ["kill:0:9", "kill-in-commit:1:9", "nan:2:9", "freeze:1:9"])
+def test_garbage_after_an_abort_is_never_committed(lab, fault):
+    stand_ins(lab)
+    lab.env.update(STAND_IN_GPUS="3", NCCL_COMM_ID="127.0.0.1:1")
+    command = ["test_rank", "--gpu", "--steps", "20", "--faults", fault]
+    output = lab.run(3, *command, flags=["--hang-timeout", "2s"]).ends()
+    assert "with 1 incident" in output and "no step lost" in output
+    assert_exact(output, 3)
+
+
+def test_a_real_nccl_id_reaches_every_rank_and_is_new_in_each_generation(lab):
+    if not ctypes.util.find_library("nccl"):
+        pytest.skip("needs libnccl.so.2")
+    lab.env["NCCL_SOCKET_IFNAME"] = "lo"
+    output = lab.run(3, "test_rank", "--nccl-id", "--steps", "9", "--faults", "kill:1:5").ends()
+    shared = re.findall(r"shared generation (\d) key \1 id ([0-9a-f]{256})\n", output)
+    assert len(shared) == 6 and len(set(shared)) == 2
+    assert len({unique_id for _, unique_id in shared}) == 2
