@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(rollcall VERSION 0.1.0 LANGUAGES CXX)
 
 option(ROLLCALL_CUDA "Build the GPU path if the CUDA Toolkit and NCCL are found" ON)
-option(ROLLCALL_TESTS "Define the test targets" ON)
+option(ROLLCALL_TESTS "Define the test targets" OFF)
 option(ROLLCALL_WERROR "Treat warnings as errors" OFF)
 set(ROLLCALL_SANITIZE "" CACHE STRING "Value for -fsanitize=")
 

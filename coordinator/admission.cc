@@ -10,6 +10,15 @@ namespace {
 
 bool IsActive(v1::Order order) { return order == v1::ORDER_RUN || order == v1::ORDER_FENCE; }
 
+// An agent has shown that the generation ended before this coordinator began. Those who are still
+// in it may have been left behind, and a fence that reached them late proves nothing.
+void DisbandBelatedly(Job& job) {
+  for (Task& task : job.tasks) {
+    if (job.InGeneration(task)) task.distrust_through = job.generation.number();
+  }
+  Disband(job);
+}
+
 // Once as many agents are back as the generation has tasks, the others were not part of it.
 void DropPresumedMembers(Job& job) {
   const size_t back = std::count_if(job.tasks.begin(), job.tasks.end(),
@@ -148,7 +157,7 @@ void Admission::AdoptGeneration(const v1::Hello& hello) {
   if (number <= job_.adoption->ended_through) return;
   const bool first_account = job_.adoption->task_count == 0;
   if (number > job_.generation.number() || (number == job_.generation.number() && first_account)) {
-    Disband(job_);
+    DisbandBelatedly(job_);
     job_.generation = assignment.generation();
     job_.world_size = assignment.world_size();
     job_.adoption->task_count = assignment.task_count();
@@ -161,7 +170,7 @@ void Admission::AdoptGeneration(const v1::Hello& hello) {
   }
   if (assignment.generation().id() != job_.generation.id() || !job_.HasGeneration()) return;
   if (order == v1::ORDER_FENCE && job_.stage == Stage::kRunning) job_.Enter(Stage::kFencing);
-  if (!IsActive(order)) Disband(job_);
+  if (!IsActive(order)) DisbandBelatedly(job_);
 }
 
 void Admission::Seat(const v1::Hello& hello, Task& task) {

@@ -6,8 +6,10 @@ set(messages rank session store status record)
 list(TRANSFORM messages REPLACE "(.+)" "${generated}/proto/\\1.pb.cc")
 set(service ${generated}/proto/coordinator.pb.cc ${generated}/proto/coordinator.grpc.pb.cc)
 
+set(headers ${messages} ${service})
+list(TRANSFORM headers REPLACE "\\.cc$" ".h")
 add_custom_command(
-  OUTPUT ${messages} ${service}
+  OUTPUT ${messages} ${service} ${headers}
   COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out=${generated} ${definitions}
   COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --grpc_out=${generated}
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>

@@ -16,7 +16,7 @@ BUILD = ROOT / "build"
 BIN = BUILD / "bin"
 DATA = ROOT / "tests" / "data"
 SMALL = ["--data", "synthetic", "--filters", "2", "--hidden", "16", "--batch", "12"]
-PATIENCE = 120
+PATIENCE = int(os.environ.get("TEST_PATIENCE", "120"))
 
 
 def wait_for(what, condition):
