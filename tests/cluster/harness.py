@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = ROOT / "build"
+BUILD = Path(os.environ.get("TEST_BUILD", ROOT / "build"))
 BIN = BUILD / "bin"
 DATA = ROOT / "tests" / "data"
 SMALL = ["--data", "synthetic", "--filters", "2", "--hidden", "16", "--batch", "12"]
@@ -102,6 +102,7 @@ class Lab:
         self.processes = []
         self.sockets = []
         self.client_prefix = []
+        self.show_output = True
         self.env = {
             "PATH": f"{BIN}:{os.environ['PATH']}",
             "HOME": str(path),
@@ -120,7 +121,8 @@ class Lab:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
             process.wait()
-            print(f"--- {' '.join(process.args)}\n{process.output[-6000:]}", file=sys.stderr)
+            if self.show_output:
+                print(f"--- {' '.join(process.args)}\n{process.output[-6000:]}", file=sys.stderr)
         for held in self.sockets:
             held.close()
 

@@ -1,0 +1,41 @@
+"""The reference job under DistributedDataParallel, written for torchrun."""
+
+import os
+import sys
+
+import fashion
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+def build():
+    layers = [nn.Conv2d(1, 32, 3), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(21632, 128)]
+    model = nn.Sequential(*layers, nn.ReLU(), nn.Linear(128, 10))
+    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
+
+
+def main():
+    dist.init_process_group("gloo")
+    rank, data = dist.get_rank(), fashion.load()
+    model, optimizer = build()
+    first = 0
+    if os.path.exists("saved.pt"):
+        first, weights, velocities = torch.load("saved.pt")
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(velocities)
+    parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    for step in range(first, int(sys.argv[1])):
+        images, labels = map(torch.from_numpy, fashion.batch(data, step, rank, 2))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(parallel(images[:, None]), labels).backward()
+        optimizer.step()
+        fashion.trace(rank, step + 1)
+        if "--save" in sys.argv and rank == 0 and step % 20 == 19:
+            torch.save((step + 1, model.state_dict(), optimizer.state_dict()), "saving.pt")
+            os.replace("saving.pt", "saved.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Recovery of the reference job from kill -9, beside torchrun."""
+
+import os
+import random
+import signal
+import time
+from statistics import median
+
+from common import Row, Trace, descendants, ranks_of, scratch, torchrun
+
+KILLS = 100
+PEER_KILLS = 7
+PERIOD = 15
+PERIODS = 4
+TRAINER = ["rollcall-train", "--trace", "trace", "--lr", "0.01", "--checkpoint-dir", "saved"]
+TRAINER += ["--checkpoint-every", "1000000"]
+
+
+def start(lab, steps=1_000_000):
+    return lab.run(2, *TRAINER, "--steps", steps, flags=["--max-restarts", 2 * KILLS])
+
+
+def kill(pid):
+    now = time.time()
+    os.kill(pid, signal.SIGKILL)
+    return now
+
+
+def weights(lab):
+    return next(lab.path.glob("saved/*/model.safetensors")).read_bytes()
+
+
+def restarts_of(lab, kills, warm_up=25):
+    """Kills a rank of a job whose trace has pids, and gives the times to the next step."""
+    trace, times = Trace(lab), []
+    for index in range(kills):
+        trace.more(warm_up)
+        pids = {line["rank"]: line["pid"] for line in trace.steps()}
+        old = {line["pid"] for line in trace.steps()}
+        killed = kill(pids[index % 2])
+        times.append(trace.first(lambda line, old=old: line["pid"] not in old)["time"] - killed)
+    return times
+
+
+def torchrun_restart():
+    with scratch(peer=True) as lab:
+        torchrun(lab, 1_000_000, "--save", flags=["--max-restarts=99", "--monitor-interval=0.01"])
+        return median(restarts_of(lab, PEER_KILLS))
+
+
+def random_kills(lab):
+    """Gives the parts of each rank's recovery, and the number of steps."""
+    job, trace, dice, parts = start(lab), Trace(lab), random.Random(1), []
+    for _ in range(KILLS):
+        trace.more(1)
+        status = lab.training()
+        agents = [task["pid"] for task in status["tasks"]]
+        family = {*agents, *(pid for agent in agents for pid in descendants(agent))}
+        victim = dice.choice(["rank", "rank", "agent", "coordinator"])
+        time.sleep(dice.uniform(0, 0.2))
+        if victim == "coordinator":
+            kill(max(set(descendants(job.pid)) - family))
+            continue
+        killed = kill(dice.choice(agents if victim == "agent" else [r["pid"] for r in ranks_of(status)]))
+        stepped = trace.first(lambda line, old=status["generation"]: line["generation"] > old)
+        incident = lab.training(generation=stepped["generation"])["incidents"][-1]
+        if victim == "rank":
+            marks = [incident[f"{name}_time"] for name in ("interrupted", "regrouped", "restored")]
+            marks = [killed, *marks, stepped["time"]]
+            parts.append([later - earlier for earlier, later in zip(marks, marks[1:])])
+    lab.training()
+    lab.call("stop")
+    job.ends()
+    return parts, trace.steps()[-1]["step"]
+
+
+def throughput_kept():
+    """Calm and disturbed periods alternate in one job, so that drift falls on both."""
+    with scratch() as lab:
+        start(lab)
+        trace, steps = Trace(lab), {False: 0, True: 0}
+        trace.more(20)
+        for period in range(2 * PERIODS):
+            pid = ranks_of(lab.training())[period // 2 % 2]["pid"]
+            begin, disturbed = time.time(), period % 2 == 1
+            if disturbed:
+                kill(pid)
+            time.sleep(PERIOD)
+            done = {x["step"] for x in trace.steps() if begin < x["time"] <= begin + PERIOD}
+            steps[disturbed] += len(done)
+        return steps[True] / steps[False]
+
+
+def run():
+    with scratch() as lab, scratch() as calm:
+        parts, steps = random_kills(lab)
+        start(calm, steps).wait()
+        same = weights(lab) == weights(calm)
+    yield Row(f"Same weights after {KILLS} kills (1 is yes)", same, f"{steps} steps", least=1)
+    ours, peer = median(map(sum, parts)), torchrun_restart()
+    names = ["detection", "regrouping", "restoring", "loading data and stepping"]
+    split = ", ".join(f"{name} {1000 * median(x):.0f}" for name, x in zip(names, zip(*parts)))
+    detail = f"Rollcall {1000 * ours:.0f} ms ({split}), torchrun {peer:.2f} s"
+    yield Row("Kill to next step, times faster than torchrun", peer / ours, detail, least=10)
+    yield Row(f"Throughput kept with a kill every {PERIOD} s", throughput_kept(), least=0.95)
