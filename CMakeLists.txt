@@ -15,7 +15,7 @@ add_subdirectory(coordinator)
 add_subdirectory(worker)
 add_subdirectory(cli)
 
-add_custom_target(programs DEPENDS rollcall rollcall-keeper rollcall-probe rollcall-train)
+add_custom_target(programs DEPENDS rollcall rollcall-bench rollcall-keeper rollcall-probe rollcall-train)
 
 if(ROLLCALL_TESTS)
   add_subdirectory(tests)

@@ -24,6 +24,7 @@ Command StopCommand();
 Command DrainCommand();
 Command ResumeCommand();
 Command SpecCommand();
+Command DoctorCommand();
 Command CheckpointCommand();
 
 }  // namespace rollcall::cli

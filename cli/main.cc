@@ -10,7 +10,7 @@ namespace {
 std::vector<Command> AllCommands() {
   std::vector<Command> commands = {RunCommand(),   CoordinatorCommand(), WorkerCommand(), StatusCommand(),
                                    EventsCommand(), StopCommand(),        DrainCommand(),  ResumeCommand(),
-                                   SpecCommand(),  CheckpointCommand()};
+                                   SpecCommand(), DoctorCommand(), CheckpointCommand()};
   for (Command& command : commands) {
     command.usage.flags.push_back({"config", "FILE", "A YAML file with flags as keys"});
   }

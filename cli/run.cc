@@ -125,9 +125,8 @@ absl::StatusOr<Share> ShareOfSpec(Arguments& arguments, ClusterSpec spec, const 
 
 absl::Status CheckGpus(const Arguments& arguments, const Share& share) {
   const std::vector<std::string>& command = arguments.command;
-  const bool on_cpu = Join(command, "=").find("--device=cpu") != std::string::npos;
-  if (share.tasks.size() < 2 || !agent::IsTrainer(command) || on_cpu) return absl::OkStatus();
-  const size_t gpus = agent::VisibleGpus().size();
+  if (share.tasks.size() < 2 || !agent::IsOwnRank(command) || agent::StaysOnCpu(command)) return absl::OkStatus();
+  const size_t gpus = agent::SurveyGpus().driver.gpus.size();
   if (gpus == 0 || gpus >= share.tasks.size()) return absl::OkStatus();
   const absl::StatusOr<std::string> own = ReadFile("/proc/self/cmdline", 1 << 24);
   std::vector<std::string> words;

@@ -71,7 +71,7 @@ absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments, const std
 
 absl::StatusOr<int> RunBystander(const TaskName& task, const std::vector<std::string>& command) {
   if (task.type == "coordinator") return BadInput("task {} is served by 'rollcall coordinator'", task.ToString());
-  const bool runs = !agent::IsTrainer(command);
+  const bool runs = !agent::IsOwnRank(command);
   Log(LogLevel::kInfo, fmt::format("{} takes no rank, and nobody waits for it; {}", task.ToString(),
                                    runs ? "its command runs once, unsupervised" : "there is nothing to run"));
   if (!runs) return kExitDone;

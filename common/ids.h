@@ -14,4 +14,7 @@ enum class ConnectionId : uint64_t {};
 // One rank process of an agent. Counts from 1, and is never used twice by an incarnation.
 enum class Launch : uint32_t {};
 
+// The kind of the collective that a resident rank enters when it has no more steps to take.
+inline constexpr const char* kFinishCollective = "finish";
+
 }  // namespace rollcall

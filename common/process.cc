@@ -9,6 +9,7 @@
 #include <array>
 #include <climits>
 #include <csignal>
+#include <filesystem>
 
 #include "common/files.h"
 #include "common/status.h"
@@ -105,6 +106,10 @@ std::string OwnProgram() {
                                                                                     : "rollcall");
   }();
   return program;
+}
+
+std::string SharedFile(const std::string& name) {
+  return std::filesystem::path(SiblingProgram("../share/rollcall/" + name)).lexically_normal();
 }
 
 std::string SiblingProgram(const std::string& name) {

@@ -37,6 +37,9 @@ std::string OwnProgram();
 // The path of a program that is installed beside this one.
 std::string SiblingProgram(const std::string& name);
 
+// The path of a file in the installation's share/rollcall.
+std::string SharedFile(const std::string& name);
+
 struct ProcessInfo {
   // As in ps: 'T' is stopped by a signal, 't' is stopped by a debugger.
   char state = 0;

@@ -179,6 +179,7 @@ void Admission::Seat(const v1::Hello& hello, Task& task) {
   task.host = PlainText(hello.host().substr(0, 255));
   task.pid = hello.pid();
   task.rank_count = hello.rank_count();
+  task.machine = hello.machine();
   task.report = hello.report();
   task.claimed.reset();
   task.leaving = false;

@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/membership.h"
+#include "coordinator/preflight.h"
 #include "coordinator/status_view.h"
 
 namespace rollcall::coordinator {
@@ -229,6 +230,7 @@ void Core::Gather() {
     if (!state_to_save && recovery_.MayRegroup()) return EndStopped("");
   }
   if (!group.empty() && recovery_.MayRegroup()) {
+    if (job_.generation.number() == 0 && !PassPreflight(group)) return;
     if (job_.now >= not_before_) FormGeneration(job_, group, random_.Next() | 1);
     return;
   }
@@ -250,6 +252,16 @@ void Core::Gather() {
     job_.journal.Note(v1::Event::INFO, "waiting", told_waiting_ = waiting);
     told_waiting_at_ = job_.now;
   }
+}
+
+bool Core::PassPreflight(const std::vector<Task*>& group) {
+  Preflight found = CompareMachines(group);
+  // Other commands bring their own libraries and choose their own devices.
+  if (!job_.resident) found.warnings.insert(found.warnings.end(), found.errors.begin(), found.errors.end());
+  for (const std::string& warning : found.warnings) job_.journal.Note(v1::Event::WARNING, "preflight", warning);
+  if (!job_.resident || found.errors.empty()) return true;
+  End(v1::FAILED, kExitFailed, PlainText("The job failed its preflight. " + Join(found.errors, " ")));
+  return false;
 }
 
 void Core::Run() {

@@ -66,6 +66,8 @@ class Core {
 
   void Step();
   void Gather();
+  // Says whether the job may start.
+  bool PassPreflight(const std::vector<Task*>& group);
   void Run();
   void PassBarriers(const std::vector<Member>& members);
   void GrantLeave();

@@ -24,6 +24,7 @@ struct Task {
   std::string host;
   int pid = 0;
   uint32_t rank_count = 0;
+  v1::Machine machine;
   v1::Report report;
   Instant heard;
   // When a second claimant last asked for the task.

@@ -149,26 +149,28 @@ std::optional<Verdict> JudgeMismatch(const std::vector<Member>& members) {
 }
 
 std::optional<Verdict> JudgeEarlyLeave(const std::vector<Member>& members) {
-  const v1::Collective* front = Front(members);
+  const auto finishing = [](const Member& member) { return Last(member).kind() == kFinishCollective; };
+  const std::vector<Member> waiting =
+      Select(members, [&](const Member& member) { return IsWaiting(member) && !finishing(member); });
+  const v1::Collective* front = Front(waiting);
   if (front == nullptr) return std::nullopt;
   const std::vector<Member> gone = Select(members, [&](const Member& member) {
+    if (finishing(member)) return Last(member).number() <= front->number();
     return member.Done() && Last(member).number() < front->number();
   });
   if (gone.empty()) return std::nullopt;
   Verdict verdict(
       v1::Incident::RANK_LEFT_EARLY,
-      fmt::format("{} left with status 0 after step {} and collective {}, while {} waited for it "
-                  "in {}.", DescribeAll(gone), gone.front().rank->progress().step(),
-                  Last(gone.front()).number(),
-                  Count(Select(members, IsWaiting).size(), "other rank"), Name(*front)));
+      fmt::format("{} left after step {}, while {} waited for it in {}.", DescribeAll(gone),
+                  gone.front().rank->progress().step(), Count(waiting.size(), "other rank"), Name(*front)));
   for (const Member& member : gone) verdict.Blame(member);
   verdict.incident.set_remedy("Give every rank the same number of steps.");
   return verdict;
 }
 
 Verdict JudgeStall(const std::vector<Member>& members, absl::Duration stalled) {
-  std::optional<Verdict> verdict = JudgeMismatch(members);
-  if (!verdict) verdict = JudgeEarlyLeave(members);
+  std::optional<Verdict> verdict = JudgeEarlyLeave(members);
+  if (!verdict) verdict = JudgeMismatch(members);
   if (!verdict) verdict = FindHoldUp(members, stalled);
   verdict->incident.set_evidence(Positions(members));
   return *std::move(verdict);

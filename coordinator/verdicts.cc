@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <csignal>
 
+#include <csignal>
+
+#include "common/log_reader.h"
 #include "common/signals.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -88,8 +91,13 @@ Verdict JudgeExit(const Member& member) {
     how = "could not be started: " + std::string(Trim(exit.last_output()));
   }
   const uint64_t step = member.rank->progress().step();
-  Verdict verdict(kind, fmt::format("{} {}{}.", member.Describe(), how,
-                                    step > 0 ? fmt::format(" after step {}", step) : ""));
+  std::string summary = fmt::format("{} {}{}.", member.Describe(), how, step > 0 ? fmt::format(" after step {}", step) : "");
+  // A rank that was killed from outside did not die of anything that it printed.
+  if (const auto found = exit.signal() == SIGKILL ? std::nullopt : Diagnose(exit.last_output())) {
+    summary += fmt::format(" {}.", found->summary);
+    if (found->rule->kind == LogRule::Kind::kCause) remedy = found->rule->remedy;
+  }
+  Verdict verdict(kind, summary);
   if (member.rank->pid() != 0) {
     verdict.incident.set_evidence(
         (exit.last_output().empty() ? "It printed nothing.\n"
@@ -160,6 +168,7 @@ std::optional<Verdict> JudgeFailures(const std::vector<Member>& members) {
   std::copy_if(members.begin(), members.end(), std::back_inserter(failed),
                [](const Member& member) { return member.State().has_failure(); });
   if (failed.empty()) return std::nullopt;
+  if (auto verdict = JudgeEarlyLeave(members)) return verdict;
   if (auto verdict = JudgeMismatch(members)) return verdict;
   for (const Member& member : failed) {
     const v1::Failure& failure = member.State().failure();
@@ -168,11 +177,10 @@ std::optional<Verdict> JudgeFailures(const std::vector<Member>& members) {
     }
     if (failure.kind() != v1::Failure::TRANSPORT) return JudgeReplicas(members, failure);
   }
-  if (auto verdict = JudgeEarlyLeave(members)) return verdict;
-
   Verdict verdict(v1::Incident::TRANSPORT_ERROR,
-                  fmt::format("A collective failed on {}, though every rank is alive, so the "
-                              "evidence singles out nobody.", Count(failed.size(), "rank")));
+                  fmt::format("A collective failed on {}, though every rank is alive. On {}, {:.500}.",
+                              Count(failed.size(), "rank"), failed[0].task->name,
+                              failed[0].State().failure().message()));
   std::string evidence;
   for (size_t i = 0; i < std::min<size_t>(failed.size(), 4); ++i) {
     evidence += fmt::format("{}: {}\n", failed[i].Describe(), failed[i].State().failure().message());

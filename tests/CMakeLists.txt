@@ -37,5 +37,23 @@ endforeach()
 target_link_libraries(stand_in_cublas PRIVATE stand_in_cuda)
 target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
 
+foreach(major 12 13)
+  add_library(stand_in_cudart${major} SHARED stand_ins/cudart.cc)
+  target_compile_definitions(stand_in_cudart${major} PRIVATE STAND_IN_VERSION=${major}000)
+  set_target_properties(stand_in_cudart${major} PROPERTIES OUTPUT_NAME cudart SUFFIX .so.${major}
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_ins/cudart)
+endforeach()
+
+# They link only with the fuzz preset.
+add_custom_target(fuzzers)
+foreach(target spec idx manifest safetensors messages log)
+  add_executable(fuzz_${target} EXCLUDE_FROM_ALL fuzz/fuzzers.cc)
+  target_compile_definitions(fuzz_${target} PRIVATE FUZZ_TARGET=${target})
+  target_link_libraries(fuzz_${target} PRIVATE train)
+  target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers fuzz_${target})
+endforeach()
+
 add_custom_target(test_programs DEPENDS
-  programs unit_tests gpu_tests test_rank strict_mount stand_in_cublas stand_in_nccl)
+  programs unit_tests gpu_tests test_rank strict_mount stand_in_cublas stand_in_nccl
+  stand_in_cudart12 stand_in_cudart13)

@@ -62,6 +62,6 @@ def test_a_real_nccl_id_reaches_every_rank_and_is_new_in_each_generation(lab):
         pytest.skip("needs libnccl.so.2")
     lab.env["NCCL_SOCKET_IFNAME"] = "lo"
     output = lab.run(3, "test_rank", "--nccl-id", "--steps", "9", "--faults", "kill:1:5").ends()
-    shared = re.findall(r"shared generation (\d) key \1 id ([0-9a-f]{256})\n", output)
+    shared = re.findall(r"\] shared generation (\d) key \1 id ([0-9a-f]{256})\n", output)
     assert len(shared) == 6 and len(set(shared)) == 2
     assert len({unique_id for _, unique_id in shared}) == 2

@@ -26,6 +26,7 @@ using Launcher = void (*)(size_t threads, void* parameter);
 
 std::map<char*, size_t> allocations;
 std::deque<std::function<bool()>> stream;
+int current_device = 0;
 thread_local bool has_context = false;
 
 std::string Setting(const char* name, const char* otherwise) {
@@ -75,6 +76,8 @@ void Launch(size_t threads, void* parameter) {
 
 void StandInEnqueue(std::function<bool()> work) { stream.push_back(std::move(work)); }
 
+int StandInDevice() { return current_device; }
+
 void StandInDrain() {
   for (Advance(); !stream.empty(); Advance()) usleep(100);
 }
@@ -94,7 +97,7 @@ int cuDeviceGet(int* device, int ordinal) { return *device = Visible().at(ordina
 int cuDeviceGetName(char* name, int size, int /*device*/) { return snprintf(name, size, "stand-in"), kSuccess; }
 int cuDeviceGetUuid(char* uuid, int device) { return memset(uuid, device + 1, 16), kSuccess; }
 int cuGetErrorString(int /*error*/, const char** text) { return *text = "stand-in error", kSuccess; }
-int cuDevicePrimaryCtxRetain(void** context, int /*device*/) { return *context = &stream, kSuccess; }
+int cuDevicePrimaryCtxRetain(void** context, int device) { return current_device = device, *context = &stream, kSuccess; }
 int cuCtxSetCurrent(void* context) { return has_context = context != nullptr, kSuccess; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {

@@ -20,7 +20,7 @@
 
 #include "tests/stand_ins/stream.h"
 
-extern "C" int cuDeviceGet(int* device, int ordinal);
+
 
 namespace {
 
@@ -67,9 +67,7 @@ size_t SizeOf(int type) { return type == kInt32 || type == kFloat32 ? 4 : type =
 bool LinkIsBroken(const Communicator& comm) {
   const char* bad = std::getenv("STAND_IN_BAD_P2P");
   if (bad == nullptr || comm.seats.size() == 1 || std::getenv("NCCL_P2P_DISABLE") != nullptr) return false;
-  int device = 0;
-  cuDeviceGet(&device, 0);
-  return std::to_string(device) == bad;
+  return std::to_string(StandInDevice()) == bad;
 }
 
 int Call(Communicator* comm, const void* input, size_t bytes, const std::function<void()>& combine) {
@@ -105,6 +103,8 @@ void Reduce(const Communicator& comm, void* output, size_t count, int operation)
 }  // namespace
 
 extern "C" {
+
+extern const char stand_in_banner[] = "NCCL version 2.28.9+cuda13.0";
 
 int ncclGetVersion(int* version) {
   const char* given = std::getenv("STAND_IN_NCCL");

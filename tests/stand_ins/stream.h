@@ -8,3 +8,5 @@
 void StandInEnqueue(std::function<bool()> work);
 // Runs the stream until it is empty.
 void StandInDrain();
+// The GPU of the current context, as numbered without CUDA_VISIBLE_DEVICES.
+int StandInDevice();

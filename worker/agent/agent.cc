@@ -186,8 +186,15 @@ absl::StatusOr<std::string> PrepareLogFolder(const std::string& folder) {
 
 }  // namespace
 
-bool IsTrainer(const std::vector<std::string>& command) {
-  return command.empty() || std::filesystem::path(command[0]).filename() == "rollcall-train";
+bool IsOwnRank(const std::vector<std::string>& command) {
+  if (command.empty()) return true;
+  const std::string name = std::filesystem::path(command[0]).filename();
+  return name == "rollcall-train" || name == "rollcall-bench";
+}
+
+bool StaysOnCpu(const std::vector<std::string>& command) {
+  return IsOwnRank(command) &&
+         (BuildCudaVersion() == 0 || Join(command, "=").find("--device=cpu") != std::string::npos);
 }
 
 absl::StatusOr<int> Run(Options options) {
@@ -206,14 +213,13 @@ absl::StatusOr<int> Run(Options options) {
 
   const std::vector<TaskName> neighbours =
       options.spec ? TasksBeside(*options.spec, options.task) : std::vector{options.task};
-  const std::vector<std::string> visible = VisibleGpus();
-  const std::vector<std::string> gpus = ShareOf(visible, neighbours, options.task);
-  const bool shared = visible.size() < neighbours.size();
-  if (shared && !visible.empty()) {
-    Log(LogLevel::kWarning,
-        fmt::format("{} tasks on this host share {}, and NCCL refuses two ranks on one GPU",
-                    neighbours.size(), Count(visible.size(), "GPU")));
-  }
+  const CudaSurvey survey = StaysOnCpu(options.command) ? CudaSurvey() : SurveyGpus();
+  const std::vector<std::string> visible = VisibleNames(survey.driver.gpus.size());
+  const std::vector<size_t> share = ShareOf(visible.size(), neighbours, options.task);
+  const size_t rank_count = options.nproc.value_or(visible.size() < neighbours.size() ? 1 : share.size());
+  std::vector<std::string> gpus;
+  gpus.reserve(share.size());
+  for (const size_t ordinal : share) gpus.push_back(visible[ordinal]);
 
   Environment environment = CurrentEnvironment();
   environment.erase(kTokenVariable);
@@ -225,9 +231,10 @@ absl::StatusOr<int> Run(Options options) {
                    .incarnation = Incarnation{RandomId()},
                    .host = PlainText(OwnHostName()),
                    .pid = getpid(),
+                   .machine = DescribeMachine(survey, share, rank_count),
                    .coordinator = options.coordinator.ToString(),
-                   .rank_count = options.nproc ? *options.nproc : shared ? 1 : gpus.size(),
-                   .resident = IsTrainer(options.command),
+                   .rank_count = rank_count,
+                   .resident = IsOwnRank(options.command),
                    .join_timeout = options.join_timeout};
   if (options.spec) {
     core.spec_digest = options.spec->Digest();

@@ -31,8 +31,10 @@ struct Options {
   bool quiet = false;
 };
 
-// Whether the command is rollcall-train, which is resident.
-bool IsTrainer(const std::vector<std::string>& command);
+// Whether the command is rollcall-train or rollcall-bench, which are resident.
+bool IsOwnRank(const std::vector<std::string>& command);
+// Whether it is one of those, and will use no GPU.
+bool StaysOnCpu(const std::vector<std::string>& command);
 
 // Runs until the job ends, and returns the exit status.
 absl::StatusOr<int> Run(Options options);

@@ -334,6 +334,7 @@ void Core::Talk() {
     hello.set_host(options_.host);
     hello.set_pid(options_.pid);
     hello.set_rank_count(options_.rank_count);
+    if (!assignment_.has_generation()) *hello.mutable_machine() = options_.machine;
     *hello.mutable_assignment() = assignment_;
     *hello.mutable_report() = MakeReport();
   }

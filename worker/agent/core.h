@@ -22,6 +22,7 @@ struct CoreOptions {
   std::vector<std::string> spec_lines;
   std::string host;
   int pid = 0;
+  v1::Machine machine;
   // For messages.
   std::string coordinator;
   size_t rank_count = 1;

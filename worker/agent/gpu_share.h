@@ -5,19 +5,24 @@
 #include <vector>
 
 #include "common/cluster_spec.h"
+#include "common/process.h"
+#include "proto/session.pb.h"
+#include "worker/cuda/survey.h"
 
 namespace rollcall::agent {
 
-// The visible GPUs, as entries for CUDA_VISIBLE_DEVICES. It asks a child process, with a deadline,
-// so the caller never loads CUDA and a broken driver cannot hang it.
-std::vector<std::string> VisibleGpus();
+// Asks a child process, with a deadline, so the caller never loads CUDA and a broken driver cannot
+// hang it. Such a driver gives a warning and no GPUs.
+CudaSurvey SurveyGpus();
 
 // The tasks of the spec that run on the same host as `task`, itself included.
 std::vector<TaskName> TasksBeside(const ClusterSpec& spec, const TaskName& task);
 
-// Divides the GPUs among the tasks as evenly as they go. With fewer GPUs than tasks, every task
-// sees them all.
-std::vector<std::string> ShareOf(const std::vector<std::string>& gpus,
-                                 const std::vector<TaskName>& tasks, const TaskName& task);
+// The ordinals of the task's GPUs, when `count` are divided among the tasks as evenly as they go.
+// With fewer GPUs than tasks, every task sees them all.
+std::vector<size_t> ShareOf(size_t count, const std::vector<TaskName>& tasks, const TaskName& task);
+
+// For preflight. `share` is empty if the ranks will use no GPU.
+v1::Machine DescribeMachine(const CudaSurvey& survey, const std::vector<size_t>& share, size_t ranks);
 
 }  // namespace rollcall::agent

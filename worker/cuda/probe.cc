@@ -5,7 +5,9 @@
 
 #include <fmt/format.h>
 
+#include "common/process.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "worker/cuda/shared_library.h"
 
 namespace rollcall {
@@ -77,6 +79,16 @@ std::string ExplainNoGpu(const DriverProbe& probe) {
     default:
       return fmt::format("the NVIDIA driver failed to start, with CUDA error {}", probe.error);
   }
+}
+
+std::vector<std::string> VisibleNames(size_t count) {
+  const std::string visible = Variable("CUDA_VISIBLE_DEVICES");
+  const std::vector<std::string_view> listed = Split(visible, ',');
+  std::vector<std::string> names;
+  for (size_t i = 0; i < count; ++i) {
+    names.push_back(!visible.empty() && i < listed.size() ? std::string(Trim(listed[i])) : std::to_string(i));
+  }
+  return names;
 }
 
 std::string CudaVersionText(int version) {

@@ -30,6 +30,9 @@ DriverProbe ProbeDriver();
 // One clause that says why the probe found no GPU.
 std::string ExplainNoGpu(const DriverProbe& probe);
 
+// How CUDA_VISIBLE_DEVICES would name each of the `count` GPUs that are visible now.
+std::vector<std::string> VisibleNames(size_t count);
+
 // "12.4" for 12040.
 std::string CudaVersionText(int version);
 

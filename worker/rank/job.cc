@@ -1,5 +1,6 @@
 #include "rollcall/job.h"
 
+#include "common/ids.h"
 #include "common/process.h"
 #include "common/random.h"
 #include "common/status.h"
@@ -107,7 +108,7 @@ class ResidentJob : public Job {
     const bool save = !options_.checkpoint_dir.empty() && next % options_.checkpoint_every == 0;
     if (save || next % options_.compare_every == 0) {
       // A step that stands is given to the body, whose next call reports any interruption.
-      absl::Status status = CompareAndSave(save);
+      absl::Status status = CompareAndSave("replica check", save);
       if (!status.ok() && !(group().failed() && replica_.has_state())) return status;
     }
     return tally.mean_loss;
@@ -163,7 +164,7 @@ class ResidentJob : public Job {
   }
 
   absl::Status Finish() {
-    RETURN_IF_ERROR(CompareAndSave(false));
+    RETURN_IF_ERROR(CompareAndSave(kFinishCollective, false));
     if (rank() == restored_.saver && !restored_.saved && step() > 0) {
       const Phase phase = BeginPhase("checkpoint", kCheckpointBudget);
       checkpointer_.Wait();
@@ -177,13 +178,13 @@ class ResidentJob : public Job {
     return absl::OkStatus();
   }
 
-  absl::Status CompareAndSave(bool save) {
+  absl::Status CompareAndSave(std::string_view purpose, bool save) {
     uint64_t digest = 0;
     {
       const Phase phase = BeginPhase("comparing", StateBudget());
       ASSIGN_OR_RETURN(digest, replica_.Digest());
     }
-    ASSIGN_OR_RETURN(const std::vector<uint64_t> digests, group().Exchange("replica check", digest));
+    ASSIGN_OR_RETURN(const std::vector<uint64_t> digests, group().Exchange(purpose, digest));
     if (const std::optional<Failure> failure = CompareDigests(digests, step())) {
       if (Majority(digests) != digest) DropState();
       return group().Fail(*failure);

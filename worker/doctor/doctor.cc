@@ -1,0 +1,94 @@
+#include "worker/doctor/doctor.h"
+
+#include <fcntl.h>
+#include <glob.h>
+#include <unistd.h>
+
+#include <future>
+
+#include "common/clock.h"
+#include "common/files.h"
+#include "common/log_reader.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "worker/doctor/checks.h"
+
+namespace rollcall::doctor {
+namespace {
+
+constexpr absl::Duration kQuickTimeout = absl::Milliseconds(1500);
+constexpr absl::Duration kStorageTimeout = absl::Seconds(20);
+constexpr absl::Duration kCollectiveTimeout = absl::Minutes(1);
+constexpr absl::Duration kPythonTimeout = absl::Minutes(3);
+
+// A call to a dead mount cannot be interrupted, so its thread is left behind.
+Findings CheckStorageWithin(const std::string& folder, absl::Duration timeout) {
+  std::packaged_task<Findings()> task([folder] { return CheckStorage(folder); });
+  std::future<Findings> result = task.get_future();
+  std::thread(std::move(task)).detach();
+  if (result.wait_for(absl::ToChronoSeconds(std::min(timeout, absl::Hours(24)))) == std::future_status::ready) return result.get();
+  return {{"checkpoint", Severity::kError, fmt::format("{} did not answer within {}.", folder, Describe(timeout)),
+           "Check the mount and its server. A job would stall on its first save."}};
+}
+
+}  // namespace
+
+std::string SmallFile(const std::string& path) { return std::string(Trim(ReadFile(path, 1 << 20).value_or(""))); }
+
+bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+std::vector<std::string> Glob(const std::string& pattern) {
+  glob_t found{};
+  glob(pattern.c_str(), 0, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return paths;
+}
+
+absl::StatusOr<Findings> ExamineMachine(const Options& options) {
+  const bool hurried = options.python.empty() && !options.collectives;
+  const absl::Duration quick = options.timeout.value_or(hurried ? kQuickTimeout : kCollectiveTimeout);
+  std::future<Findings> host = std::async(std::launch::async, CheckHost, std::min(quick, absl::Seconds(1)));
+  const absl::StatusOr<CudaSurvey> survey = SurveyInChild(true, quick);
+  const CudaSurvey cuda = survey.value_or(CudaSurvey());
+
+  Interpreter program;
+  if (options.python.empty()) {
+    program.stacks = {{"Rollcall", BuildCudaVersion(), cuda.runtime, cuda.nccl, cuda.runtimes, {}, BuildLeastCapability()}};
+  } else {
+    ASSIGN_OR_RETURN(program, InspectPython(options.python, options.timeout.value_or(kPythonTimeout)));
+  }
+
+  Findings findings = CheckGpu(survey);
+  const auto add = [&](const Findings& more) { findings.insert(findings.end(), more.begin(), more.end()); };
+  add(program.findings);
+  bool xla_needed = false;
+  for (const CudaStack& stack : program.stacks) {
+    add(CheckVersions(cuda.driver, stack));
+    xla_needed = xla_needed || (stack.uses_xla && stack.cuda_version > 0);
+  }
+  add(CheckXla(program.cuda_roots, xla_needed));
+  add(host.get());
+  add(CheckPciRouting(cuda.driver.gpus.size()));
+  if (!options.checkpoint_dir.empty()) add(CheckStorageWithin(options.checkpoint_dir, options.timeout.value_or(kStorageTimeout)));
+  if (options.collectives) add(CheckCollectives(cuda.driver.gpus.size(), options.timeout.value_or(kCollectiveTimeout)));
+  return findings;
+}
+
+absl::StatusOr<Findings> ExamineLog(const std::string& path) {
+  const absl::StatusOr<Fd> file = path == "-" ? Fd(dup(STDIN_FILENO)) : OpenFile(path, O_RDONLY);
+  if (!file.ok()) return BadInput("--log: {}", Message(file.status()));
+  LogReader reader;
+  std::string piece(1 << 18, '\0');
+  for (ssize_t size = 1; size > 0 && !reader.done();) {
+    size = TEMP_FAILURE_RETRY(read(file->get(), piece.data(), piece.size()));
+    if (size < 0) return BadInput("--log: {}", Message(SystemError("read", path)));
+    reader.Feed(std::string_view(piece).substr(0, size));
+  }
+  const std::optional<Diagnosis> found = reader.Finish();
+  if (!found) return Findings{{"log", Severity::kOk, "The log shows no cause that Rollcall knows."}};
+  return Findings{{std::string(found->rule->name), found->rule->kind == LogRule::Kind::kCause ? Severity::kError : Severity::kWarning,
+                   fmt::format("{}.\nLine {}: {}", found->summary, found->line, found->quote), std::string(found->rule->remedy)}};
+}
+
+}  // namespace rollcall::doctor
