@@ -42,6 +42,11 @@ class GrpcClient : public Client {
 
   absl::StatusOr<v1::JobStatus> GetStatus() override { return Call(&Stub::GetStatus); }
   absl::StatusOr<v1::EventsReply> ListEvents() override { return Call(&Stub::ListEvents); }
+  absl::StatusOr<v1::StacksReply> GetStacks(bool refresh) override {
+    v1::StacksRequest request;
+    request.set_refresh(refresh);
+    return Call(&Stub::GetStacks, request);
+  }
   absl::StatusOr<v1::ControlReply> Stop() override { return Call(&Stub::StopJob); }
   absl::StatusOr<v1::ControlReply> Drain(const std::string& task) override { return Call(&Stub::DrainTask, About(task)); }
   absl::StatusOr<v1::ControlReply> Resume(const std::string& task) override { return Call(&Stub::ResumeTask, About(task)); }

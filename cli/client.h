@@ -22,6 +22,7 @@ class Client {
 
   virtual absl::StatusOr<v1::JobStatus> GetStatus() = 0;
   virtual absl::StatusOr<v1::EventsReply> ListEvents() = 0;
+  virtual absl::StatusOr<v1::StacksReply> GetStacks(bool refresh) = 0;
   virtual absl::StatusOr<v1::ControlReply> Stop() = 0;
   virtual absl::StatusOr<v1::ControlReply> Drain(const std::string& task) = 0;
   virtual absl::StatusOr<v1::ControlReply> Resume(const std::string& task) = 0;

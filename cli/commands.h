@@ -20,6 +20,7 @@ Command CoordinatorCommand();
 Command WorkerCommand();
 Command StatusCommand();
 Command EventsCommand();
+Command StacksCommand();
 Command StopCommand();
 Command DrainCommand();
 Command ResumeCommand();

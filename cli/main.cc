@@ -9,7 +9,7 @@ namespace {
 
 std::vector<Command> AllCommands() {
   std::vector<Command> commands = {RunCommand(),   CoordinatorCommand(), WorkerCommand(), StatusCommand(),
-                                   EventsCommand(), StopCommand(),        DrainCommand(),  ResumeCommand(),
+                                   EventsCommand(), StacksCommand(), StopCommand(),        DrainCommand(),  ResumeCommand(),
                                    SpecCommand(), DoctorCommand(), CheckpointCommand()};
   for (Command& command : commands) {
     command.usage.flags.push_back({"config", "FILE", "A YAML file with flags as keys"});

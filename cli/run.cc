@@ -8,7 +8,9 @@
 #include "cli/settings.h"
 #include "common/job_registry.h"
 #include "common/log.h"
+#include "common/ports.h"
 #include "common/process.h"
+#include "worker/agent/command.h"
 #include "common/random.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -18,7 +20,7 @@ namespace rollcall::cli {
 namespace {
 
 constexpr int kMostLocalWorkers = 1024;
-constexpr int kMostTries = 100;
+
 
 // What a run holds until it ends: its ports, its name and a folder of its own.
 class Claims {
@@ -33,12 +35,9 @@ class Claims {
 
   // `wanted` if it is free, and otherwise any.
   absl::StatusOr<HostPort> Port(int wanted) {
-    for (int attempt = 0; attempt < kMostTries; ++attempt) {
-      const absl::StatusOr<int> port = TryPort({"localhost", attempt == 0 ? wanted : 0});
-      if (port.ok() && Claim(fmt::format("port-{}", *port))) return HostPort{"localhost", *port};
-      if (attempt > 0) RETURN_IF_ERROR(port.status());
-    }
-    return Failed("there is no free port on localhost");
+    ASSIGN_OR_RETURN(ReservedPort reserved, ReservePort(wanted));
+    held_.push_back(std::move(reserved.claim));
+    return HostPort{"localhost", reserved.port};
   }
 
   std::string Name(const std::string& stem) {
@@ -154,6 +153,7 @@ absl::StatusOr<LaunchPlan> MakePlan(Arguments& arguments, const Share& share, co
   std::map<std::string, std::string> fixed = {{"cluster", folder + "/cluster.json"},
                                               {"coordinator", share.spec.CoordinatorAddress().ToString()}};
   if (!(std::ofstream(fixed["cluster"]) << share.spec.ToJson()).flush()) return SystemError("write", fixed["cluster"]);
+  if (arguments.Has("debug")) fixed["hang-timeout"] = "off";
   arguments.Offer("state-dir", folder, "--state-dir");
 
   LaunchPlan plan{.whole_job = share.tasks.size() == share.spec.tasks.size()};

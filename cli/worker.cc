@@ -6,6 +6,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/token.h"
+#include "worker/agent/command.h"
 
 namespace rollcall::cli {
 namespace {
@@ -48,6 +49,8 @@ std::vector<Flag> WorkerFlags() {
           {"log-dir", "DIR", "Keep a log for each rank and generation here"},
           {"show-ranks", "LIST", "Relay the output of these ranks only: all, none, or such as 0,4-7"},
           {"join-timeout", "D", "How long to wait for a coordinator (10m)"},
+          {"preload", "", "Keep a Python interpreter waiting, with the framework imported, for restarts"},
+          {"debug", "[RANK]", "Give the terminal to rank 0, or to --debug=RANK, and evict nobody for stalling"},
           {"quiet", "", "Log only the agent's warnings and errors"},
           {"token-file", "FILE", "The job's secret, unless $ROLLCALL_TOKEN is set"}};
 }
@@ -64,6 +67,9 @@ absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments, const std
   options.shown_ranks = arguments.Read("show-ranks", ParseRanks).value_or(options.shown_ranks);
   options.join_timeout = arguments.Duration("join-timeout").value_or(defaults.join_timeout);
   options.quiet = arguments.Switch("quiet");
+  options.debug_rank = arguments.Text("debug") == "true" ? 0 : arguments.Integer("debug", 0, INT32_MAX);
+  options.preload = arguments.Switch("preload") && !options.debug_rank;
+  RETURN_IF_ERROR(agent::RefuseNestedLauncher(options.command));
   RETURN_IF_ERROR(arguments.status());
   ASSIGN_OR_RETURN(options.token, LoadToken(arguments.Text("token-file")));
   return options;

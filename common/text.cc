@@ -87,6 +87,16 @@ std::string ListInWords(const std::vector<std::string>& items) {
   return Join({items.begin(), items.end() - 1}, ", ") + " and " + items.back();
 }
 
+std::string NameRanks(const std::vector<uint32_t>& ranks) {
+  std::vector<std::string> runs;
+  for (size_t first = 0, end = 1; first < ranks.size(); first = end++) {
+    if (runs.size() == 12) return fmt::format("ranks {} and {} more", Join(runs, ", "), ranks.size() - first);
+    while (end < ranks.size() && ranks[end] == ranks[end - 1] + 1) ++end;
+    runs.push_back(std::to_string(ranks[first]) + (end - first == 1 ? "" : fmt::format("-{}", ranks[end - 1])));
+  }
+  return (ranks.size() == 1 ? "rank " : "ranks ") + Join(runs, ", ");
+}
+
 std::string Nearest(std::string_view word, const std::vector<std::string>& candidates) {
   word = word.substr(0, 64);
   const auto best = std::min_element(

@@ -24,6 +24,9 @@ std::string Count(uint64_t number, std::string_view noun);
 // "a", "a and b", "a, b and c", or "a, b, c, d and 7 more".
 std::string ListInWords(const std::vector<std::string>& items);
 
+// "rank 3", or "ranks 0-2, 5" for sorted numbers. A long list is cut short.
+std::string NameRanks(const std::vector<uint32_t>& ranks);
+
 // The candidate that `word` is most likely a misspelling of.
 std::string Nearest(std::string_view word, const std::vector<std::string>& candidates);
 

@@ -63,7 +63,14 @@ void Core::OnMessage(ConnectionId from, const v1::AgentMessage& message) {
   if (message.has_hello()) task->directive_due = urgent_ = true;
   if (message.has_report()) OnReport(*task, message.report());
   if (message.has_request()) OnRequest(from, *task, message.request());
-  if (message.has_stack()) watch_.OnStack(message.stack());
+  if (message.has_stack() && task->member && message.stack().rank() - task->assignment.first_rank() < task->rank_count) {
+    watch_.OnStack(message.stack());
+  }
+  if (message.has_roster_request() && task->member && message.roster_request().id() == job_.generation.id()) {
+    if (std::optional<v1::Roster> roster = RosterOf(job_)) {
+      *effects_.send.emplace_back(from, v1::CoordinatorMessage()).second.mutable_roster() = *std::move(roster);
+    }
+  }
 }
 
 void Core::OnHello(ConnectionId from, const v1::Hello& hello) {
@@ -161,6 +168,11 @@ absl::StatusOr<std::string> Core::Drain(const std::string& task) {
 
 absl::StatusOr<std::string> Core::Resume(const std::string& task) {
   return coordinator::Resume(job_, task);
+}
+
+void Core::AskStacks() {
+  watch_.AskStacks(nullptr);
+  urgent_ = true;
 }
 
 v1::JobStatus Core::Status() { return ViewStatus(job_, watch_.HangTimeout()); }
@@ -269,6 +281,7 @@ void Core::Run() {
   if (recovery_.NoteFaults(members)) return job_.Enter(Stage::kFencing);
   recovery_.NoteRecovery(members);
   PassBarriers(members);
+  if (job_.stop && job_.stop_at == 0) AgreeOnStop(members);
   if (auto verdict = watch_.Inspect(members)) {
     recovery_.Convict(*std::move(verdict));
     return job_.Enter(Stage::kFencing);
@@ -303,6 +316,17 @@ void Core::PassBarriers(const std::vector<Member>& members) {
     ++job_.barriers_passed;
     job_.Announce();
   }
+}
+
+// No rank has gone past its bound without waiting, so all can still stop at the greatest.
+void Core::AgreeOnStop(const std::vector<Member>& members) {
+  uint64_t latest = 0;
+  for (const Member& member : members) {
+    const bool owes = member.rank->progress().stop_checks() > 0 && member.rank->stop_bound() == 0 && !member.rank->has_exit();
+    if (owes || !member.task->report.has_stop()) return;
+    latest = std::max(latest, member.rank->stop_bound());
+  }
+  if ((job_.stop_at = latest) > 0) job_.Announce();
 }
 
 void Core::GrantLeave() {
@@ -398,6 +422,7 @@ v1::Directive Core::DirectiveFor(const Task& task) const {
     }
   }
   if (job_.stop) *directive.mutable_stop() = *job_.stop;
+  directive.set_stop_at(job_.stop_at);
   directive.set_resident(job_.resident);
   directive.set_elastic(job_.MinTasks() < job_.tasks.size());
   directive.set_distrust_through(task.distrust_through);

@@ -52,6 +52,10 @@ class Core {
   absl::StatusOr<std::string> Drain(const std::string& task);
   absl::StatusOr<std::string> Resume(const std::string& task);
 
+  // Forgets the stacks that it has, and asks every rank for a new one.
+  void AskStacks();
+  const Stacks& stacks() const { return watch_.stacks(); }
+
   Effects Advance();
 
   v1::JobStatus Status();
@@ -70,6 +74,7 @@ class Core {
   bool PassPreflight(const std::vector<Task*>& group);
   void Run();
   void PassBarriers(const std::vector<Member>& members);
+  void AgreeOnStop(const std::vector<Member>& members);
   void GrantLeave();
   void BeginStop(const v1::Stop& stop);
   void End(v1::JobState state, int exit_status, const std::string& summary);

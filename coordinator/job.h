@@ -102,6 +102,7 @@ struct Job {
   uint32_t restarts = 0;
   std::optional<v1::Stop> stop;
   Instant stop_since;
+  uint64_t stop_at = 0;
   std::optional<v1::Outcome> outcome;
 
   // Set from the adoption of a run until this coordinator forms a generation of its own.

@@ -69,6 +69,7 @@ void FormGeneration(Job& job, const std::vector<Task*>& group, uint64_t id) {
     return !IsSameHost(task->address.host, leader);
   });
   uint32_t first_rank = 0;
+  uint32_t index = 0;
   for (Task* task : group) {
     task->member = true;
     std::erase_if(task->kill, [&](uint32_t launch) {
@@ -89,6 +90,9 @@ void FormGeneration(Job& job, const std::vector<Task*>& group, uint64_t id) {
       assignment.set_peer_host(IsSameHost(task->address.host, leader) ? (*other)->address.host : leader);
     }
     assignment.set_restarts(job.restarts);
+    assignment.set_max_restarts(job.MaxRestarts());
+    assignment.set_task_index(index++);
+    *assignment.mutable_ports() = task->report.ports();
   }
   job.adoption.reset();
   job.generation_since = job.now;
@@ -121,6 +125,23 @@ std::string ReasonToRegroup(Job& job, const std::vector<Member>& members) {
   if (!leaving.empty()) return "to drain " + ListInWords(NamesOf(leaving));
   if (!joining.empty()) return "to take in " + ListInWords(NamesOf(joining));
   return "";
+}
+
+std::optional<v1::Roster> RosterOf(const Job& job) {
+  // TF_CONFIG for more would not fit in a variable.
+  constexpr uint32_t kMostRanks = 2048;
+  v1::Roster roster;
+  *roster.mutable_generation() = job.generation;
+  for (const Task& task : job.tasks) {
+    if (!task.member) continue;
+    if (!task.assignment.has_generation()) return std::nullopt;
+    v1::Roster::Entry& entry = *roster.add_tasks();
+    entry.set_name(task.name);
+    entry.set_host(task.address.host);
+    *entry.mutable_ports() = task.assignment.ports();
+    if (job.world_size > kMostRanks) break;
+  }
+  return roster;
 }
 
 std::string DescribeWait(Job& job) {

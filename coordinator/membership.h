@@ -29,4 +29,7 @@ std::string DescribeWait(Job& job);
 absl::StatusOr<std::string> Drain(Job& job, const std::string& name);
 absl::StatusOr<std::string> Resume(Job& job, const std::string& name);
 
+// Nothing until every member's agent is known, as after a coordinator restart.
+std::optional<v1::Roster> RosterOf(const Job& job);
+
 }  // namespace rollcall::coordinator

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "common/log_reader.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/admission.h"
@@ -14,6 +15,13 @@ namespace {
 constexpr absl::Duration kTerminationGrace = absl::Seconds(5);
 
 bool Crashed(const Member& member) { return member.rank->has_exit() && !member.Done(); }
+
+// Its last words are only about a peer.
+bool ShowsSymptom(const Member& member) {
+  const v1::RankExit& exit = member.rank->exit();
+  const std::optional<Diagnosis> found = exit.signal() == SIGKILL ? std::nullopt : Diagnose(exit.last_output());
+  return found && found->rule->kind == LogRule::Kind::kSymptom;
+}
 
 template <typename Range, typename Value>
 bool Contains(const Range& range, const Value& value) {
@@ -29,10 +37,28 @@ bool Fenced(const Job& job, const Member& member) {
 
 }  // namespace
 
+// A command that failed may still be shutting down when its peers have already died of it.
+bool Recovery::AwaitsRealCause(const std::vector<Member>& members) {
+  constexpr absl::Duration kPatience = absl::Seconds(5);
+  bool symptom = false;
+  bool alive = false;
+  bool cause = job_.resident || watch_.RecentStall() != nullptr;
+  for (const Member& member : members) {
+    alive = alive || !member.rank->has_exit();
+    if (!cause && Crashed(member)) (ShowsSymptom(member) ? symptom : cause) = true;
+  }
+  if (cause || !symptom || !alive) return symptom_since_.reset(), false;
+  if (!symptom_since_) symptom_since_ = job_.now;
+  return job_.now - *symptom_since_ < kPatience;
+}
+
 bool Recovery::NoteFaults(const std::vector<Member>& members) {
+
   const bool any_suspect = std::any_of(job_.tasks.begin(), job_.tasks.end(), [&](const Task& task) {
     return task.member && job_.Suspect(task);
   });
+  if (!any_suspect && AwaitsRealCause(members)) return false;
+  std::vector<Member> exits;
   for (Task& task : job_.tasks) {
     task.judged.resize(task.report.ranks_size());
     for (int i = 0; i < task.report.ranks_size(); ++i) {
@@ -41,9 +67,11 @@ bool Recovery::NoteFaults(const std::vector<Member>& members) {
       // A command exits when its peer vanishes, so its exit waits for the verdict on the peer.
       if (any_suspect && !job_.resident && member.rank->exit().signal() != SIGKILL) continue;
       task.judged[i] = member.rank->launch();
-      if (!member.rank->exit().asked()) NoteExit(member);
+      if (!member.rank->exit().asked()) exits.push_back(member);
     }
   }
+  if (!job_.resident) std::stable_partition(exits.begin(), exits.end(), std::not_fn(ShowsSymptom));
+  for (const Member& member : exits) NoteExit(member);
   // Commands that are being stopped are expected to end in any way.
   if (job_.stop && !job_.resident) return false;
   return std::any_of(members.begin(), members.end(), [](const Member& member) {
@@ -70,7 +98,28 @@ void Recovery::NoteExit(const Member& member) {
     // Resident ranks outlive a peer. Commands follow it down, but never by SIGKILL.
     if (!job_.resident && member.rank->exit().signal() != SIGKILL) return;
   }
-  watch_.Convict(std::move(verdict));
+  watch_.Convict(job_.resident ? std::move(verdict) : LookBehind(member, std::move(verdict)));
+}
+
+// A framework's own time-out ends a rank that waits, and not the one that it waits for.
+Verdict Recovery::LookBehind(const Member& member, Verdict exit) const {
+  if (!ShowsSymptom(member)) return exit;
+  const std::string sequel = fmt::format(" Then {} gave up waiting.", member.Describe());
+  const v1::Incident* stall = watch_.RecentStall();
+  if (stall != nullptr && !Contains(stall->culprit_ranks(), member.rank->rank())) {
+    exit.incident = *stall;
+    exit.incident.set_summary(stall->summary() + sequel);
+    exit.incident.clear_action();
+    return exit;
+  }
+  for (const Member& peer : job_.Members()) {
+    if (!peer.Done()) continue;
+    Verdict left(v1::Incident::RANK_LEFT_EARLY,
+                 fmt::format("{} left with status 0 while its peers still needed it.{}", peer.Describe(), sequel));
+    left.incident.set_evidence(exit.incident.evidence());
+    return left.Blame(peer);
+  }
+  return exit;
 }
 
 void Recovery::Convict(Verdict verdict) {
@@ -94,6 +143,7 @@ bool Recovery::MayRegroup() const {
 }
 
 std::optional<RestartPolicy::Decision> Recovery::TryCloseFence() {
+  symptom_since_.reset();
   const absl::Duration waited = job_.now - job_.stage_since;
   if (!MayRegroup() && waited < job_.options.join_timeout) return std::nullopt;
   const bool overdue = waited > job_.options.heartbeat_timeout +

@@ -30,12 +30,15 @@ class Recovery {
   bool MayRegroup() const;
 
  private:
+  bool AwaitsRealCause(const std::vector<Member>& members);
   void NoteExit(const Member& member);
+  Verdict LookBehind(const Member& member, Verdict exit) const;
   RestartPolicy::Decision Charge(absl::Duration lasted);
 
   Job& job_;
   Watch& watch_;
   RestartPolicy policy_;
+  std::optional<Instant> symptom_since_;
 };
 
 }  // namespace rollcall::coordinator

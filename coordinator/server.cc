@@ -36,6 +36,17 @@ absl::StatusOr<v1::ControlReply> Said(const absl::StatusOr<std::string>& sentenc
   return reply;
 }
 
+v1::StacksReply ViewStacks(const Core& core) {
+  v1::StacksReply reply;
+  for (v1::StackGroup& group : core.stacks().Groups()) *reply.add_groups() = std::move(group);
+  for (const Task& task : core.job().tasks) {
+    for (const v1::RankReport& rank : task.report.ranks()) {
+      if (task.member && !rank.has_exit() && core.stacks().Of(rank.rank()) == nullptr) reply.add_silent_ranks(rank.rank());
+    }
+  }
+  return reply;
+}
+
 class GrpcServer : public Server {
  public:
   GrpcServer(std::string token, Core& core, std::function<void()> before_call)
@@ -77,6 +88,10 @@ class GrpcServer : public Server {
       v1::EventsReply reply;
       reply.mutable_events()->Assign(events.begin(), events.end());
       return reply;
+    });
+    Serve<v1::StacksRequest, v1::StacksReply>(&Service::RequestGetStacks, false, [this](const auto& request) {
+      if (request.refresh()) core_.AskStacks();
+      return ViewStacks(core_);
     });
     Serve<v1::StopRequest, v1::ControlReply>(&Service::RequestStopJob, false,
                                              [this](const auto&) { return Said(core_.Stop()); });

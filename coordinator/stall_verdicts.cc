@@ -6,6 +6,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "coordinator/group_verdicts.h"
 
 namespace rollcall::coordinator {
 namespace {
@@ -99,7 +100,7 @@ Verdict FindHoldUp(const std::vector<Member>& members, absl::Duration stalled) {
   } else if (singled_out) {
     summary = fmt::format("{} {} made no progress for {}.", DescribeAll(stuck), has, Describe(stalled));
   } else {
-    summary = fmt::format("No rank has made progress for {}, and none is in a collective, so the "
+    summary = fmt::format("No rank has made progress for {}, and none is seen in a collective, so the "
                           "evidence singles out nobody.", Describe(stalled));
   }
   Verdict verdict(singled_out ? v1::Incident::RANK_STUCK : v1::Incident::STALL, summary);
@@ -114,8 +115,12 @@ Verdict FindHoldUp(const std::vector<Member>& members, absl::Duration stalled) {
 
 }  // namespace
 
+bool ShowProgress(const std::vector<Member>& members) {
+  return std::any_of(members.begin(), members.end(), [](const Member& member) { return member.rank->progress().version() > 0; });
+}
+
 bool IsWaiting(const Member& member) {
-  return Last(member).number() > 0 && !Last(member).completed();
+  return (Last(member).number() > 0 && !Last(member).completed()) || !PendingOf(member).empty();
 }
 
 std::optional<Verdict> JudgeMismatch(const std::vector<Member>& members) {
@@ -169,6 +174,7 @@ std::optional<Verdict> JudgeEarlyLeave(const std::vector<Member>& members) {
 }
 
 Verdict JudgeStall(const std::vector<Member>& members, absl::Duration stalled) {
+  if (std::optional<Verdict> verdict = JudgeProcessGroups(members, stalled)) return *std::move(verdict);
   std::optional<Verdict> verdict = JudgeEarlyLeave(members);
   if (!verdict) verdict = JudgeMismatch(members);
   if (!verdict) verdict = FindHoldUp(members, stalled);

@@ -13,6 +13,9 @@ inline constexpr const char* kTransportRemedy =
     "NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME. On GPUs, try NCCL_DEBUG=INFO, NCCL_P2P_DISABLE=1 "
     "and NCCL_IB_DISABLE=1.";
 
+// Some rank has written to its progress page.
+bool ShowProgress(const std::vector<Member>& members);
+
 // The rank is inside a collective.
 bool IsWaiting(const Member& member);
 

@@ -5,6 +5,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/membership.h"
+#include "coordinator/stall_verdicts.h"
 
 namespace rollcall::coordinator {
 namespace {
@@ -53,18 +54,19 @@ std::string DescribeTraining(const Job& job, const std::vector<Member>& members,
   const std::string ranks = job.world_size == 1   ? "The one rank is"
                             : job.world_size == 2 ? "Both ranks are"
                                                   : fmt::format("All {} ranks are", job.world_size);
-  if (!job.resident) {
+  if (!job.resident && !ShowProgress(members)) {
     return ranks + " running. Hang detection is off, since the command reports no progress; "
                    "exits and freezes are still caught.";
   }
   uint64_t step = UINT64_MAX;
   double rate = 0;
   for (const Member& member : members) {
-    step = std::min(step, member.rank->progress().step());
+    if (job.resident || member.rank->progress().version() > 0) step = std::min(step, member.rank->progress().step());
     rate += member.rank->progress().samples_per_second();
   }
   if (members.empty() || step == 0) return ranks + " starting.";
-  std::string text = fmt::format("{} training: step {}, {:.0f} samples/s", ranks, step, rate);
+  std::string text = fmt::format("{} training: step {}", ranks, step);
+  if (rate > 0) text += fmt::format(", {:.0f} samples/s", rate);
   if (agreed_step > 0 && job.world_size > 1) {
     text += fmt::format(", weights identical at step {}", agreed_step);
   }

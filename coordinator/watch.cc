@@ -20,12 +20,15 @@ constexpr int kBudgetPartToWarn = 10;
 // For a rank that has not written to its page yet.
 constexpr absl::Duration kStartUpBudget = absl::Minutes(10);
 
+constexpr absl::Duration kStackPatience = absl::Seconds(2);
 constexpr absl::Duration kFrozenToWarn = absl::Seconds(1);
 constexpr absl::Duration kSlowToWarn = absl::Seconds(5);
 
 absl::Duration Budget(const Member& member) {
   const v1::Progress& progress = member.rank->progress();
-  return progress.version() == 0 ? kStartUpBudget : absl::Seconds(progress.budget_seconds());
+  // In a command, perhaps only some of the ranks ever report progress.
+  if (progress.version() == 0) return member.task->report.resident() ? kStartUpBudget : absl::ZeroDuration();
+  return absl::Seconds(progress.budget_seconds());
 }
 
 // Time is owed to those who are waited for, not to those who wait.
@@ -58,6 +61,8 @@ std::optional<Verdict> Watch::Inspect(const std::vector<Member>& members) {
     longest_step_ = std::max(longest_step_,
                              absl::Seconds(member.rank->progress().longest_recent_step_seconds()));
   }
+  if (stall_ != 0) last_stall_ = {stall_, job_.latest_step, job_.now};
+  AttachStacks();
   InspectSaves(members);
   if (auto verdict = InspectSilence(heard)) return verdict;
   if (auto verdict = InspectFrozen(heard)) return verdict;
@@ -137,7 +142,7 @@ std::optional<Verdict> Watch::InspectStall(const std::vector<Member>& heard) {
   const absl::Duration stalled = seen - job_.last_progress;
   const absl::Duration warning =
       std::min(HangTimeout(), std::max(kLeastWarning, kStepsToWarn * longest_step_));
-  if (!job_.resident || stalled < warning) {
+  if (!(job_.resident || ShowProgress(heard)) || stalled < warning) {
     job_.journal.Clear(stall_, "the ranks are moving again");
     return std::nullopt;
   }
@@ -166,10 +171,12 @@ std::optional<Verdict> Watch::InspectStall(const std::vector<Member>& heard) {
   if (stalled < budget / kBudgetPartToWarn) return std::nullopt;
   if (stall_ != 0 && stalled > std::max(HangTimeout(), budget)) return verdict;
 
-  Task* suspect = verdict.replace.empty() ? nullptr : verdict.replace.front().task;
-  if (Warn(stall_, std::move(verdict)) && suspect != nullptr) {
-    ++suspect->stack_request;
-    suspect->directive_due = true;
+  // With nobody to suspect, the stacks of all may show the odd one.
+  const bool named = verdict.incident.culprit_ranks_size() > 0 && !verdict.replace.empty();
+  Task* suspect = named ? verdict.replace.front().task : nullptr;
+  if (Warn(stall_, std::move(verdict))) {
+    AskStacks(suspect);
+    stacks_asked_ = job_.now;
   }
   return std::nullopt;
 }
@@ -247,16 +254,51 @@ void Watch::Reset() {
   for (uint32_t* id : {&silence_, &stall_, &slow_}) job_.journal.Clear(*id, "its generation ended");
   frozen_since_.reset();
   slow_rank_.reset();
+  last_stall_ = {};
 }
 
-void Watch::OnStack(const v1::RankStack& stack) {
+const v1::Incident* Watch::RecentStall() const {
+  if (stall_ != 0) return job_.journal.Find(stall_);
+  const bool recent = last_stall_.step == job_.latest_step && job_.now - last_stall_.seen < absl::Seconds(30);
+  return recent ? job_.journal.Find(last_stall_.incident) : nullptr;
+}
+
+void Watch::AskStacks(Task* task) {
+  stacks_ = {};
+  for (Task& each : job_.tasks) {
+    if (task != nullptr && task != &each) continue;
+    ++each.stack_request;
+    each.directive_due = true;
+  }
+}
+
+void Watch::AttachStacks() {
   const v1::Incident* open = job_.journal.Find(stall_);
-  if (open == nullptr || !open->stack().empty()) return;
-  if (!open->culprit_ranks().empty() && open->culprit_ranks(0) != stack.rank()) return;
-  const std::string text = PlainText(stack.text().substr(0, 16384));
-  job_.journal.Update(stall_, [&](v1::Incident& incident) { incident.set_stack(text); });
-  job_.journal.Note(v1::Event::WARNING, "stack",
-                    fmt::format("incident {}: rank {} is in\n{}", stall_, stack.rank(), text));
+  if (open == nullptr || !stacks_asked_) return;
+  std::string text;
+  std::string where;
+  if (!open->culprit_ranks().empty()) {
+    const std::string* stack = stacks_.Of(open->culprit_ranks(0));
+    if (stack == nullptr) return;
+    text = *stack;
+    if (const std::string frame = OwnFrame(text); !frame.empty()) where = fmt::format(" It is in {}.", frame);
+  } else {
+    if (stacks_.ranks() == 0 || (stacks_.ranks() < job_.world_size && job_.now - *stacks_asked_ < kStackPatience)) return;
+    const std::vector<v1::StackGroup> groups = stacks_.Groups();
+    for (size_t i = 0; i < std::min<size_t>(groups.size(), 4); ++i) {
+      const std::string ranks = NameRanks({groups[i].ranks().begin(), groups[i].ranks().end()});
+      text += fmt::format("{}:\n{}", ranks, Indent(Trim(groups[i].text()), "  "));
+      const std::string frame = OwnFrame(groups[i].text());
+      if (!frame.empty()) where += fmt::format("{} {} in {}", where.empty() ? " The stacks show" : ";", ranks, frame);
+    }
+    if (!where.empty()) where += ".";
+  }
+  stacks_asked_.reset();
+  job_.journal.Update(stall_, [&](v1::Incident& incident) {
+    incident.set_stack(text);
+    incident.set_summary(incident.summary() + where);
+  });
+  job_.journal.Note(v1::Event::WARNING, "stack", fmt::format("incident {}:{} The stack:\n{}", stall_, where, text));
 }
 
 }  // namespace rollcall::coordinator

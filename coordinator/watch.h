@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "coordinator/stacks.h"
 #include "coordinator/verdicts.h"
 
 namespace rollcall::coordinator {
@@ -22,7 +23,13 @@ class Watch {
   // Clears the warnings of a generation that has ended.
   void Reset();
 
-  void OnStack(const v1::RankStack& stack);
+  // Asks one task for its ranks' stacks, or all if it is null.
+  void AskStacks(Task* task);
+  void OnStack(const v1::RankStack& stack) { stacks_.Add(stack); }
+  const Stacks& stacks() const { return stacks_; }
+
+  // The stall that the group is in, or was in a moment ago with no step since. Null if none.
+  const v1::Incident* RecentStall() const;
 
   // Infinite if stalls are not acted on.
   absl::Duration HangTimeout() const;
@@ -31,6 +38,7 @@ class Watch {
   std::optional<Verdict> InspectSilence(const std::vector<Member>& heard);
   std::optional<Verdict> InspectFrozen(const std::vector<Member>& heard);
   std::optional<Verdict> InspectStall(const std::vector<Member>& heard);
+  void AttachStacks();
   void InspectSpeed(const std::vector<Member>& heard);
   void InspectSaves(const std::vector<Member>& members);
 
@@ -42,6 +50,14 @@ class Watch {
 
   Job& job_;
   absl::Duration longest_step_;
+  Stacks stacks_;
+  // Set while the stall's incident waits for stacks.
+  std::optional<Instant> stacks_asked_;
+  struct Stalled {
+    uint32_t incident = 0;
+    uint64_t step = 0;
+    Instant seen;
+  } last_stall_;
   std::optional<Instant> frozen_since_;
   // The last time at which a debugger held a rank.
   Instant debugged_;

@@ -17,7 +17,7 @@ __all__ = ["BIN", "descendants", "ranks_of", "wait_for"]
 PEERS = Path(__file__).parent / "peers"
 PYTHON = os.environ.get("FRAMEWORK_PYTHON", sys.executable)
 DDP = [PYTHON, PEERS / "torch_ddp.py"]
-TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+TORCHRUN = [PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
 BEST_SETTINGS = {
     "OMP_NUM_THREADS": "1",
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
@@ -56,7 +56,8 @@ def scratch(peer=False):
 
 
 def torchrun(lab, *words, flags=()):
-    return lab.spawn(*TORCHRUN, f"--master-port={lab.free_port()}", *flags, DDP[1], *words)
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--nnodes=1"]
+    return lab.spawn(*TORCHRUN, *rendezvous, *flags, DDP[1], *words)
 
 
 def peak_megabytes(pid):

@@ -12,7 +12,11 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "common/token.h"
+#include "common/ports.h"
+#include "worker/agent/command.h"
 #include "worker/agent/connection.h"
+#include "worker/agent/rank_environment.h"
+#include "worker/agent/standby.h"
 #include "worker/agent/gpu_share.h"
 #include "worker/agent/rank_process.h"
 
@@ -32,7 +36,10 @@ class Agent {
         environment_(std::move(environment)),
         signals_(std::move(signals)),
         core_(std::move(core_options), Instant::Now()),
-        connection_(Connection::Start(options.coordinator, options.token)) {}
+        connection_(Connection::Start(options.coordinator, options.token)),
+        standbys_(options.preload ? rank_count_ : 0, options.command) {
+    if (!IsOwnRank(options.command)) Apply(RenewPorts());
+  }
 
   int Run() {
     while (!exit_status_) {
@@ -70,6 +77,7 @@ class Agent {
     for (const auto& [launch, process] : processes_) {
       process->Poll(core_);
       if (inspect) process->Inspect(core_);
+      if (launch == newest_) standbys_.Advance(*process, now);
     }
     while (const std::optional<Signal> signal = signals_.Next()) {
       if (signal->number == SIGCHLD) {
@@ -93,6 +101,7 @@ class Agent {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto found = FindKeeper(pid);
+      standbys_.OnKeeperExit(pid);
       orphans = orphans || found == processes_.end() || status != 0;
       if (found == processes_.end()) continue;
       found->second->OnKeeperExit(core_);
@@ -101,7 +110,7 @@ class Agent {
     if (!orphans) return;
     // A keeper was killed, and what it kept has fallen to this process.
     for (const pid_t child : OwnChildren()) {
-      if (FindKeeper(child) == processes_.end()) kill(child, SIGKILL);
+      if (FindKeeper(child) == processes_.end() && !standbys_.Keeps(child)) kill(child, SIGKILL);
     }
   }
 
@@ -122,6 +131,7 @@ class Agent {
     label.shown = shown.empty() || std::any_of(shown.begin(), shown.end(), [&](const auto& range) {
                     return range.first <= rank && rank <= range.second;
                   });
+    label.terminal = rank == options_.debug_rank;
     if (!options_.log_dir.empty()) {
       label.log_path =
           fmt::format("{}/rank-{}.generation-{}.log", options_.log_dir, rank, place.generation());
@@ -132,12 +142,16 @@ class Agent {
   void Apply(SendToCoordinator& send) { connection_->Send(std::move(send.message)); }
 
   void Apply(const StartRank& start) {
-    Environment environment = environment_;
-    environment["RANK"] = std::to_string(start.place.rank());
-    environment["WORLD_SIZE"] = std::to_string(start.place.world_size());
-    environment["LOCAL_RANK"] = std::to_string(start.place.local_rank());
-    environment["LOCAL_WORLD_SIZE"] = std::to_string(rank_count_);
-    environment["ROLLCALL_GENERATION"] = std::to_string(start.place.generation());
+    const Environment variables = GenerationVariables(core_.assignment(), core_.roster(), start.place, rank_count_);
+    Environment environment = variables;
+    environment.insert(environment_.begin(), environment_.end());
+    newest_ = start.launch;
+    standbys_.OnStart(environment, Instant::Now());
+    if (std::unique_ptr<RankProcess> warm = standbys_.Take()) {
+      warm->Wake(start.launch, variables, LabelFor(start.place));
+      processes_[start.launch] = std::move(warm);
+      return;
+    }
     auto process = RankProcess::Start(start.launch, options_.command, std::move(environment),
                                       LabelFor(start.place));
     if (process.ok()) {
@@ -159,6 +173,27 @@ class Agent {
   void Apply(const SignalRank& signal) {
     if (RankProcess* process = Find(signal.launch)) process->Signal(signal.signal);
   }
+  void Apply(const AskStack& ask) {
+    if (RankProcess* process = Find(ask.launch)) process->AskStack(core_);
+  }
+
+  void Apply(RenewPorts /*renew*/) {
+    const bool first = offered_.empty();
+    in_use_ = std::exchange(offered_, {});
+    std::vector<int> ports;
+    while (ports.size() < kSharedPorts + rank_count_) {
+      absl::StatusOr<ReservedPort> reserved = ReservePort();
+      if (!reserved.ok()) return Log(LogLevel::kWarning, Message(reserved.status()));
+      ports.push_back(offered_.emplace_back(*std::move(reserved)).port);
+    }
+    // TensorFlow's first server gets the spec's port, which may be the only one that is open.
+    const TaskSpec* own = options_.spec ? options_.spec->Find(options_.task) : nullptr;
+    if (first && own != nullptr && own->address.port != options_.coordinator.port && TryPort({"0.0.0.0", own->address.port}).ok()) {
+      ports[kSharedPorts] = own->address.port;
+    }
+    core_.OfferPorts(std::move(ports));
+  }
+
   void Apply(const Say& say) const {
     if (!options_.quiet || say.level != LogLevel::kInfo) Log(say.level, say.message);
   }
@@ -172,6 +207,10 @@ class Agent {
   std::unique_ptr<Connection> connection_;
   // Until their keepers have been reaped.
   std::map<Launch, std::unique_ptr<RankProcess>> processes_;
+  Standbys standbys_;
+  Launch newest_{};
+  std::vector<ReservedPort> in_use_;
+  std::vector<ReservedPort> offered_;
   Instant inspected_;
   std::optional<int> exit_status_;
 };
@@ -186,16 +225,7 @@ absl::StatusOr<std::string> PrepareLogFolder(const std::string& folder) {
 
 }  // namespace
 
-bool IsOwnRank(const std::vector<std::string>& command) {
-  if (command.empty()) return true;
-  const std::string name = std::filesystem::path(command[0]).filename();
-  return name == "rollcall-train" || name == "rollcall-bench";
-}
 
-bool StaysOnCpu(const std::vector<std::string>& command) {
-  return IsOwnRank(command) &&
-         (BuildCudaVersion() == 0 || Join(command, "=").find("--device=cpu") != std::string::npos);
-}
 
 absl::StatusOr<int> Run(Options options) {
   ASSIGN_OR_RETURN(SignalReader signals,
@@ -221,9 +251,7 @@ absl::StatusOr<int> Run(Options options) {
   gpus.reserve(share.size());
   for (const size_t ordinal : share) gpus.push_back(visible[ordinal]);
 
-  Environment environment = CurrentEnvironment();
-  environment.erase(kTokenVariable);
-  environment.try_emplace("PYTHONUNBUFFERED", "1");
+  Environment environment = BaseEnvironment(CurrentEnvironment(), rank_count * neighbours.size());
   if (gpus.size() < visible.size()) environment["CUDA_VISIBLE_DEVICES"] = Join(gpus, ",");
 
   CoreOptions core{.job = options.job,

@@ -29,12 +29,12 @@ struct Options {
   absl::Duration join_timeout;
   // Log only warnings and errors.
   bool quiet = false;
+  bool preload = false;
+  // This rank gets the terminal.
+  std::optional<int> debug_rank;
 };
 
-// Whether the command is rollcall-train or rollcall-bench, which are resident.
-bool IsOwnRank(const std::vector<std::string>& command);
-// Whether it is one of those, and will use no GPU.
-bool StaysOnCpu(const std::vector<std::string>& command);
+
 
 // Runs until the job ends, and returns the exit status.
 absl::StatusOr<int> Run(Options options);

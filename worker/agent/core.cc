@@ -51,6 +51,7 @@ void Core::OnMessage(const v1::CoordinatorMessage& message) {
   if (message.has_directive()) OnDirective(message.directive());
   if (message.has_refusal() && !admitted_) OnRefusal(message.refusal());
   if (message.has_reply()) relay_.OnReply(message.reply());
+  if (message.has_roster() && message.roster().generation().id() == assignment_.generation().id()) roster_ = message.roster();
 }
 
 void Core::OnDirective(const v1::Directive& directive) {
@@ -63,6 +64,9 @@ void Core::OnDirective(const v1::Directive& directive) {
     assignment_ = directive.assignment();
     barriers_passed_ = 0;
     relay_.OnNewGeneration();
+    roster_.Clear();
+    roster_asked_.reset();
+    if (!resident_) effects_.emplace_back(RenewPorts());
   } else if (directive.has_assignment() && directive_.order() != v1::ORDER_RUN &&
              directive.order() == v1::ORDER_RUN) {
     // A restarted coordinator has not learned yet that this generation is ending.
@@ -76,6 +80,10 @@ void Core::OnDirective(const v1::Directive& directive) {
                                                            options_.coordinator)});
   }
   if (directive.order() != directive_.order()) ranks_.Touch();
+  for (const Slot& slot : ranks_.slots()) {
+    const bool asked = directive.stack_request() != directive_.stack_request();
+    if (asked && slot.alive && !slot.report.has_state()) effects_.emplace_back(AskStack{slot.launch()});
+  }
   directive_ = directive;
   resident_ = resident_ || directive.resident();
   barriers_passed_ = std::max(barriers_passed_, directive.barriers_passed());
@@ -174,6 +182,10 @@ void Core::OnRankMessage(Launch launch, const v1::RankMessage& message) {
     resident_ = true;
     *slot->report.mutable_state() = message.state();
     ranks_.Touch();
+  } else if (message.has_greeting()) {
+    slot->watched = true;
+  } else if (message.has_sight()) {
+    *slot->report.mutable_sight() = message.sight();
   } else if (message.has_request()) {
     if (message.request().generation() != assignment_.generation().number()) return;
     v1::StoreRequest request = message.request();
@@ -270,7 +282,7 @@ void Core::Reconcile(Slot& slot) {
   if (std::count(doomed.begin(), doomed.end(), slot.report.launch()) > 0 || (stop_ && stop_->force())) {
     ranks_.End(slot, SIGKILL, now_);
   }
-  if (stop_ && !resident_) ranks_.End(slot, stop_->signal(), now_ + absl::InfiniteDuration());
+  if (stop_ && !resident_) StopCommand(slot);
 
   const v1::Order order = directive_.order();
   if (exit_status_) {
@@ -286,15 +298,23 @@ void Core::Reconcile(Slot& slot) {
       Dismiss(slot);
     } else if (order == v1::ORDER_RUN && stop_ && !resident_) {
       ranks_.Skip(slot, assignment_);
-    } else if (order == v1::ORDER_RUN && (resident_ || !leaving_)) {
+    } else if (order == v1::ORDER_RUN && (resident_ || !leaving_) && !NeedsRoster()) {
       ranks_.Start(slot, assignment_);
     }
   }
   ranks_.Tell(slot, OrdersFor(slot));
 }
 
+void Core::StopCommand(Slot& slot) {
+  if (!slot.Cooperates()) return ranks_.End(slot, stop_->signal(), now_ + absl::InfiniteDuration());
+  // The order went out in an earlier round, and the page has been read since.
+  if (slot.told.empty() || slot.report.stop_bound() != 0) return;
+  slot.report.set_stop_bound(slot.report.progress().stop_checks() + 1);
+  ranks_.Touch();
+}
+
 void Core::Dismiss(Slot& slot) {
-  if (resident_) {
+  if (resident_ || slot.Cooperates()) {
     ranks_.End(slot, SIGKILL, now_);
   } else {
     ranks_.End(slot, SIGTERM, now_ + kTerminationGrace);
@@ -308,6 +328,7 @@ v1::RankOrders Core::OrdersFor(const Slot& slot) const {
   }
   orders.set_fence(directive_.order() == v1::ORDER_FENCE);
   orders.set_stop(stop_.has_value());
+  orders.set_stop_at(directive_.stop_at());
   orders.set_release(release_);
   orders.set_barriers_passed(barriers_passed_);
   orders.set_distrust_through(std::max(distrust_through_, slot.unfenced_through));
@@ -319,6 +340,12 @@ void Core::Talk() {
   SendToCoordinator send;
   if (admitted_) {
     relay_.Flush(now_);
+    if (NeedsRoster() && directive_.order() == v1::ORDER_RUN && (!roster_asked_ || now_ - *roster_asked_ > kLongestHelloPause)) {
+      roster_asked_ = now_;
+      SendToCoordinator ask;
+      *ask.message.mutable_roster_request() = assignment_.generation();
+      effects_.emplace_back(std::move(ask));
+    }
     const bool due = now_ - reported_at_ >= absl::Seconds(directive_.heartbeat_seconds());
     if (!due && reported_revision_ == ranks_.revision()) return;
     *send.message.mutable_report() = MakeReport();
@@ -353,6 +380,7 @@ v1::Report Core::MakeReport() {
   for (const Slot& slot : ranks_.slots()) *report.add_ranks() = slot.report;
   report.set_resident(resident_);
   if (stop_) *report.mutable_stop() = *stop_;
+  if (!resident_) report.mutable_ports()->Assign(ports_.begin(), ports_.end());
   report.set_leaving(leaving_);
   report.set_barriers_passed(barriers_passed_);
   return report;

@@ -57,8 +57,11 @@ class Core {
 
   Effects Advance();
 
-  // The newest one.
+  void OfferPorts(std::vector<int> ports) { ports_ = std::move(ports); }
+
+  // The newest ones.
   const v1::Assignment& assignment() const { return assignment_; }
+  const v1::Roster& roster() const { return roster_; }
 
  private:
   void OnDirective(const v1::Directive& directive);
@@ -70,7 +73,9 @@ class Core {
 
   void CheckDeadlines();
   void Reconcile(Slot& slot);
+  void StopCommand(Slot& slot);
   void Dismiss(Slot& slot);
+  bool NeedsRoster() const { return !resident_ && roster_.generation().id() != assignment_.generation().id(); }
   v1::RankOrders OrdersFor(const Slot& slot) const;
   bool RanksGetOnAlone() const;
   void Talk();
@@ -101,6 +106,9 @@ class Core {
 
   v1::Directive directive_;
   v1::Assignment assignment_;
+  v1::Roster roster_;
+  std::optional<Instant> roster_asked_;
+  std::vector<int> ports_;
   bool resident_;
   uint32_t barriers_passed_ = 0;
   uint32_t distrust_through_ = 0;

@@ -36,6 +36,14 @@ struct SignalRank {
   int signal;
 };
 
+// For a rank that is not resident.
+struct AskStack {
+  Launch launch;
+};
+
+// The offered ports have gone to a generation. The answer is a call of Core::OfferPorts.
+struct RenewPorts {};
+
 struct Say {
   LogLevel level;
   std::string message;
@@ -46,7 +54,7 @@ struct Exit {
   int status;
 };
 
-using Effect = std::variant<SendToCoordinator, StartRank, MoveRank, TellRank, SignalRank, Say, Exit>;
+using Effect = std::variant<SendToCoordinator, StartRank, MoveRank, TellRank, SignalRank, AskStack, RenewPorts, Say, Exit>;
 using Effects = std::vector<Effect>;
 
 }  // namespace rollcall::agent

@@ -20,6 +20,22 @@ std::string TextOf(const std::array<char, N>& field) {
   return PlainText({field.data(), strnlen(field.data(), N)});
 }
 
+// 'File "train.py", line 29 in load_batch' as "load_batch at train.py:29". Other lines give nothing.
+std::string FrameOf(std::string_view line) {
+  const size_t path = line.find("File \"");
+  const size_t number = line.rfind("\", line ");
+  const size_t name = line.find(" in ", number);
+  if (path == std::string_view::npos || name == std::string_view::npos || number < path + 6) return "";
+  return fmt::format("{} at {}:{}\n", line.substr(name + 4), line.substr(path + 6, number - path - 6),
+                     line.substr(number + 8, name - number - 8));
+}
+
+v1::RankMessage StackMessage(std::string_view text) {
+  v1::RankMessage message;
+  message.set_stack(PlainText(text));
+  return message;
+}
+
 v1::Progress ToProto(const Progress& progress, uint64_t version) {
   v1::Progress message;
   message.set_version(version);
@@ -32,6 +48,7 @@ v1::Progress ToProto(const Progress& progress, uint64_t version) {
   message.set_compute_seconds(progress.compute_seconds);
   message.set_longest_recent_step_seconds(progress.longest_recent_step_seconds);
   message.set_agreed_step(progress.agreed_step);
+  message.set_stop_checks(progress.stop_checks);
   const uint64_t kept = std::min<uint64_t>(progress.started, Progress::kRingSize);
   for (uint64_t back = kept; back > 0; --back) {
     const uint64_t number = progress.started - back + 1;
@@ -75,15 +92,17 @@ void RankProcess::Watch(std::vector<pollfd>& fds) const {
   fds.push_back({control_.get(), POLLIN, 0});
   if (socket_.valid()) {
     fds.push_back({socket_.get(), static_cast<int16_t>(POLLIN | (unsent_.empty() ? 0 : POLLOUT)), 0});
-  } else {
-    fds.push_back({listener_.get(), POLLIN, 0});
   }
+  fds.push_back({listener_.get(), POLLIN, 0});
 }
 
 void RankProcess::Poll(Core& core) {
   if (ended_) return;
-  if (!socket_.valid()) Accept(core);
   ReadMessages(core);
+  Accept(core);
+  if (!traceback_.empty() && Instant::Now() - traceback_grew_ > Core::kTick) {
+    core.OnRankMessage(launch_, StackMessage(std::exchange(traceback_, {})));
+  }
   Flush();
   ReadPage(core);
   ReadKeeper(core);
@@ -98,7 +117,11 @@ void RankProcess::Accept(Core& core) {
       peer.uid != geteuid()) {
     return;
   }
+  // A script may start several interpreters. The newest is the rank, until one shows that it is.
+  if (socket_.valid() && (resident_ || stepped_)) return;
   socket_ = std::move(socket);
+  received_.clear();
+  frameworks_.reset();
   if (peer.pid > 0) core.OnRankPid(launch_, pid_ = peer.pid);
 }
 
@@ -116,18 +139,42 @@ void RankProcess::ReadMessages(Core& core) {
     }
     received_.append(block.data(), size);
     for (size_t end = 0; (end = received_.find('\n')) != std::string::npos; received_.erase(0, end + 1)) {
-      google::protobuf::util::JsonParseOptions options;
-      options.ignore_unknown_fields = true;
-      v1::RankMessage message;
-      if (JsonStringToMessage(received_.substr(0, end), &message, options).ok()) {
-        core.OnRankMessage(launch_, message);
-      }
+      OnLine(core, received_.substr(0, end));
     }
   }
 }
 
+void RankProcess::OnLine(Core& core, const std::string& line) {
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  v1::RankMessage message;
+  if (!line.starts_with('{')) {
+    if (traceback_.size() < kMaxRankMessageBytes) traceback_ += FrameOf(line);
+    traceback_grew_ = Instant::Now();
+  } else if (JsonStringToMessage(line, &message, options).ok()) {
+    resident_ = resident_ || message.has_state();
+    if (message.has_greeting()) frameworks_.emplace(message.greeting().frameworks().begin(), message.greeting().frameworks().end());
+    core.OnRankMessage(launch_, message);
+  }
+}
+
+void RankProcess::AskStack(Core& core) {
+  // The main thread takes the signal itself, so its frames hold still while it writes them.
+  if (socket_.valid() && frameworks_ && tgkill(pid_, pid_, SIGURG) == 0) return;
+  core.OnRankMessage(launch_, StackMessage("no stack: the process is neither Python 3.8 or later nor resident\n"));
+}
+
+void RankProcess::Wake(Launch launch, const Environment& variables, const keeper::Label& label) {
+  launch_ = launch;
+  Relabel(label);
+  v1::RankInput input;
+  input.mutable_launch()->mutable_variables()->insert(variables.begin(), variables.end());
+  Tell(input);
+}
+
 void RankProcess::ReadPage(Core& core) {
   if (const auto reading = page_->Read()) {
+    stepped_ = reading->progress.step > 0;
     core.OnRankProgress(launch_, ToProto(reading->progress, reading->version));
   }
 }
@@ -172,7 +219,7 @@ void RankProcess::OnKeeperExit(Core& core) {
 }
 
 void RankProcess::Tell(const v1::RankInput& input) {
-  if (!socket_.valid()) return;
+  if (!socket_.valid() && !input.has_launch()) return;
   google::protobuf::util::JsonPrintOptions options;
   options.preserve_proto_field_names = true;
   std::string line;

@@ -34,6 +34,14 @@ class RankProcess {
   // Reports the rank as killed if the keeper has not said how it ended.
   void OnKeeperExit(Core& core);
 
+  // What a watched rank has imported. Nothing if the rank is not watched.
+  const std::optional<std::vector<std::string>>& frameworks() const { return frameworks_; }
+  bool stepped() const { return stepped_; }
+
+  // Makes a preloaded interpreter the process of this launch.
+  void Wake(Launch launch, const Environment& variables, const keeper::Label& label);
+  // For a rank that is not resident. The answer goes to the core.
+  void AskStack(Core& core);
   void Tell(const v1::RankInput& input);
   void Signal(int signal);
   void Relabel(const keeper::Label& label);
@@ -41,6 +49,7 @@ class RankProcess {
  private:
   void Accept(Core& core);
   void ReadMessages(Core& core);
+  void OnLine(Core& core, const std::string& line);
   void ReadKeeper(Core& core);
   void ReadPage(Core& core);
   void Flush();
@@ -54,6 +63,12 @@ class RankProcess {
   Fd control_;
   Fd listener_;
   Fd socket_;
+  bool resident_ = false;
+  bool stepped_ = false;
+  std::optional<std::vector<std::string>> frameworks_;
+  // A Python traceback has no end mark, so it is passed on when a poll adds nothing to it.
+  std::string traceback_;
+  Instant traceback_grew_;
   std::string received_;
   std::string unsent_;
   std::unique_ptr<ProgressPage> page_;

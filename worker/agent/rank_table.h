@@ -14,6 +14,8 @@ struct Slot {
   // About the slot's newest process. Its launch is 0 until there has been one.
   v1::RankReport report;
   bool alive = false;
+  // It has sent a Greeting.
+  bool watched = false;
   // The agent has asked the process to end.
   bool asked = false;
   std::optional<Instant> kill_at;
@@ -26,6 +28,8 @@ struct Slot {
   std::string told;
 
   Launch launch() const { return Launch{report.launch()}; }
+  // It calls should_stop(), and so takes a stop as an order rather than as a signal.
+  bool Cooperates() const { return watched && report.progress().stop_checks() > 0; }
   bool Finished() const {
     return report.state().generation() == report.generation() && report.state().finished();
   }

@@ -1,3 +1,4 @@
+#include <absl/cleanup/cleanup.h>
 #include <gloo/allgather.h>
 #include <gloo/allreduce.h>
 #include <gloo/barrier.h>
@@ -157,6 +158,17 @@ uint32_t TagOf(Buffer buffer, int detail) {
   return static_cast<uint32_t>(SeededRandom(buffer.count, static_cast<int>(buffer.type) + 8 * detail).Next());
 }
 
+// Gloo's thread spins while another holds a pair's lock. If it could preempt that other thread, it
+// would spin for a whole time slice. So it inherits a policy under which it never preempts.
+std::shared_ptr<gloo::transport::Device> CreatePatientDevice(const gloo::transport::tcp::attr& where) {
+  const sched_param none{};
+  const bool changed = sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &none) == 0;
+  const absl::Cleanup restore = [&] {
+    if (changed) sched_setscheduler(0, SCHED_OTHER, &none);
+  };
+  return gloo::transport::tcp::CreateDevice(where);
+}
+
 // Gloo starts its messages with a place in its source.
 std::string_view Reason(const std::exception& error) {
   const std::string_view text = error.what();
@@ -196,7 +208,7 @@ class GlooCommunicator : public Communicator {
         case DataType::kFloat64: SetReduction<double>(options, buffer, reduction); break;
       }
       options.setTag(TagOf(buffer, static_cast<int>(reduction)));
-      options.setMaxSegmentSize(kSegmentBytes);
+      options.setMaxSegmentSize(ParseInteger(Variable("SEG")).value_or(kSegmentBytes));
       gloo::allreduce(options);
     });
   }
@@ -242,7 +254,7 @@ class GlooCommunicator : public Communicator {
       ASSIGN_OR_RETURN(const Endpoint endpoint, ChooseEndpoint(place_.own_host, place_.peer_host));
       where.hostname = endpoint.address;
     }
-    const auto device = gloo::transport::tcp::CreateDevice(where);
+    const auto device = CreatePatientDevice(where);
     const auto inner = device->createContext(place_.rank, place_.world_size);
     inner->setTimeout(kPairTimeout);
     const std::lock_guard lock(mutex_);

@@ -78,6 +78,7 @@ class Keeper {
     } else {
       end = {.status = absl::IsNotFound(started) ? 127 : 126, .last_output = Message(started)};
     }
+    if (foreground_ > 0) tcsetpgrp(STDIN_FILENO, foreground_);
     Send(kControlFd, end);
     for (Stream& stream : streams_) Show(stream, stream.relay.Finish());
     for (OutputQueue* queue : {log_.get(), &streams_[0].queue, &streams_[1].queue}) {
@@ -87,13 +88,19 @@ class Keeper {
 
  private:
   absl::Status Start(const std::vector<std::string>& command) {
-    ASSIGN_OR_RETURN(const Fd input, OpenFile("/dev/null", O_RDONLY));
-    ASSIGN_OR_RETURN(const Fd output, streams_[0].Open(label_.prefix.size()));
-    ASSIGN_OR_RETURN(const Fd error, streams_[1].Open(label_.prefix.size()));
-    ASSIGN_OR_RETURN(rank_, Spawn({.command = command,
-                                   .environment = CurrentEnvironment(),
-                                   .descriptors = {{0, input.get()}, {1, output.get()}, {2, error.get()}},
-                                   .parent_death_signal = SIGKILL}));
+    SpawnOptions options{.command = command, .environment = CurrentEnvironment(), .parent_death_signal = SIGKILL};
+    if (label_.terminal) {
+      ASSIGN_OR_RETURN(rank_, Spawn(options));
+      foreground_ = tcgetpgrp(STDIN_FILENO);
+      // It is stopped if it has read from the terminal before it was given it.
+      if (foreground_ > 0 && tcsetpgrp(STDIN_FILENO, rank_) == 0) kill(-rank_, SIGCONT);
+    } else {
+      ASSIGN_OR_RETURN(const Fd input, OpenFile("/dev/null", O_RDONLY));
+      ASSIGN_OR_RETURN(const Fd output, streams_[0].Open(label_.prefix.size()));
+      ASSIGN_OR_RETURN(const Fd error, streams_[1].Open(label_.prefix.size()));
+      options.descriptors = {{0, input.get()}, {1, output.get()}, {2, error.get()}};
+      ASSIGN_OR_RETURN(rank_, Spawn(options));
+    }
     Send(kControlFd, Started{rank_});
     for (const int signal : std::exchange(early_signals_, {})) Deliver(signal);
     return absl::OkStatus();
@@ -217,6 +224,8 @@ class Keeper {
 
   SignalReader signals_;
   pid_t rank_ = 0;
+  // The process group that had the terminal before the rank.
+  pid_t foreground_ = 0;
   std::vector<int> early_signals_;
   // The agent has gone.
   bool orphaned_ = false;

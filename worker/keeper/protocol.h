@@ -18,6 +18,8 @@ struct Label {
   // Empty keeps no log.
   std::string log_path;
   bool shown = true;
+  // The rank gets the keeper's own standard streams, and the foreground of their terminal.
+  bool terminal = false;
 };
 
 struct SendSignal {

@@ -27,6 +27,7 @@ struct Progress {
   uint64_t generation = 0;
   uint64_t step = 0;
   uint64_t agreed_step = 0;
+  uint64_t stop_checks = 0;
   double budget_seconds = 0;
   double loss = 0;
   double samples_per_second = 0;

@@ -1,0 +1,22 @@
+// What can be told about a rank's command from its words.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <string>
+#include <vector>
+
+namespace rollcall::agent {
+
+// It is rollcall-train or rollcall-bench, which are resident. No words mean rollcall-train.
+bool IsOwnRank(const std::vector<std::string>& command);
+// It is one of those, and will use no GPU.
+bool StaysOnCpu(const std::vector<std::string>& command);
+
+// It starts Python with no shell in between, so nothing reads the environment before Python does.
+bool IsDirectPython(const std::vector<std::string>& command);
+
+// BadInput, with the equivalent command, if it is itself a launcher of ranks.
+absl::Status RefuseNestedLauncher(const std::vector<std::string>& command);
+
+}  // namespace rollcall::agent

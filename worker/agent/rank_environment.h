@@ -1,0 +1,23 @@
+// The variables by which a framework learns its place.
+#pragma once
+
+#include <string>
+
+#include "common/process.h"
+#include "proto/session.pb.h"
+
+namespace rollcall::agent {
+
+// A task's ports for one generation: PyTorch's store, JAX's coordinator, and then TensorFlow's
+// server in each local rank.
+inline constexpr size_t kSharedPorts = 2;
+
+// What every rank of this agent gets, given the agent's own environment. It has no secret, and
+// nothing that would tell a framework of another launcher's ranks.
+Environment BaseEnvironment(Environment inherited, size_t ranks_on_host);
+
+// What changes with each generation. `roster` is empty for resident ranks.
+Environment GenerationVariables(const v1::Assignment& assignment, const v1::Roster& roster, const v1::Place& place,
+                                size_t rank_count);
+
+}  // namespace rollcall::agent

@@ -1,0 +1,45 @@
+"""Tells Rollcall how a Python rank is doing. Outside Rollcall, every call does nothing."""
+
+from __future__ import annotations
+
+import contextlib
+
+from . import _rank, checkpoint
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import SupportsFloat
+
+__all__ = ["checkpoint", "phase", "should_stop", "step"]
+
+
+def step(loss: SupportsFloat | None = None, samples: int = 0) -> None:
+    """Reports that a training step has ended, on this many samples."""
+    if _rank.current:
+        value = loss.detach() if hasattr(loss, "detach") else loss  # type: ignore[union-attr]
+        _rank.current.step(None if value is None else float(value), samples, explicit=True)
+
+
+@contextlib.contextmanager
+def phase(name: str, timeout: float | None = None) -> Iterator[None]:
+    """Marks work that may go `timeout` seconds without a step, or any time if that is None."""
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    rank = _rank.current
+    if rank:
+        rank.begin_phase(name, timeout)
+    try:
+        yield
+    finally:
+        if rank:
+            rank.end_phase()
+
+
+def should_stop() -> bool:
+    """Whether to save and exit now, after a stop or a preemption.
+
+    Every rank must call it equally often, such as once a step: it turns true at the same call on
+    all of them. From its first call on, a stop no longer sends this process a signal.
+    """
+    return _rank.current.should_stop() if _rank.current else False

@@ -1,0 +1,31 @@
+"""Starts Rollcall's view into a rank, and then runs the sitecustomize that this one hides.
+
+Python 2 reads this file too, so its syntax stays plain.
+"""
+
+import os
+import sys
+
+
+def _run_hidden_sitecustomize():  # type: () -> None
+    here = os.path.dirname(os.path.abspath(__file__))
+    path, own = sys.path[:], sys.modules.pop("sitecustomize")
+    sys.path[:] = others = [folder for folder in path if os.path.abspath(folder) != here]
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if "sitecustomize" not in str(error):
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", own)
+        if sys.path == others:
+            sys.path[:] = path
+        else:
+            sys.path.append(here)
+
+
+try:
+    _run_hidden_sitecustomize()
+finally:
+    if sys.version_info >= (3, 8) and "ROLLCALL_AGENT_SOCKET" in os.environ:  # noqa: UP036
+        __import__("rollcall._start")._start.start()
