@@ -4,7 +4,7 @@ import importlib
 import math
 import sys
 
-BENCHMARKS = ["training", "recovery"]
+BENCHMARKS = ["training", "recovery", "python"]
 
 
 def describe(row):

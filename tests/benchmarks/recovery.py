@@ -1,5 +1,6 @@
 """Recovery of the reference job from kill -9, beside torchrun."""
 
+import functools
 import os
 import random
 import signal
@@ -42,6 +43,7 @@ def restarts_of(lab, kills, warm_up=25):
     return times
 
 
+@functools.lru_cache
 def torchrun_restart():
     with scratch(peer=True) as lab:
         torchrun(lab, 1_000_000, "--save", flags=["--max-restarts=99", "--monitor-interval=0.01"])

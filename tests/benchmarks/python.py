@@ -1,0 +1,61 @@
+"""Unchanged Python scripts: restarts beside torchrun, and what watching costs."""
+
+import time
+from statistics import median
+
+from common import DDP, PYTHON, Row, Trace, ranks_of, scratch
+from harness import ROOT
+from recovery import kill, restarts_of, torchrun_restart
+
+KILLS = 20
+# Enough steps for the next interpreters to have imported PyTorch.
+PRELOAD_STEPS = 120
+WATCHING = """
+import time, torch
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+def cost():
+    start = time.perf_counter()
+    for _ in range(20000): optimizer.step()
+    return (time.perf_counter() - start) / 20000
+print("cost", min(cost() for _ in range(5)))
+"""
+
+
+def restarts(kills, warm_up, *flags):
+    with scratch(peer=True) as lab:
+        lab.run(2, *DDP, 1_000_000, "--save", flags=["--max-restarts", 99, *flags])
+        times = restarts_of(lab, kills, warm_up)
+        trace = Trace(lab)
+        trace.more(40)
+        ends = [line["time"] for line in trace.steps() if line["rank"] == 0][-30:]
+        return times, median(later - earlier for earlier, later in zip(ends, ends[1:]))
+
+
+def watching_seconds():
+    with scratch(peer=True) as lab:
+        outputs = [lab.run(1, PYTHON, "-c", WATCHING).ends(), lab.spawn(PYTHON, "-c", WATCHING).ends()]
+    watched, plain = (float(output.split("cost ")[1].split()[0]) for output in outputs)
+    return watched - plain
+
+
+def seconds_to_name(example):
+    with scratch(peer=True) as lab:
+        job = lab.run(2, PYTHON, ROOT / "examples" / example, 10**9)
+        killed = kill(ranks_of(lab.training(past=5))[1]["pid"])
+        job.says("incident 1: worker:1")
+        return time.time() - killed
+
+
+def run():
+    peer = torchrun_restart()
+    warm, step = restarts(KILLS, PRELOAD_STEPS, "--preload")
+    cold, _ = restarts(7, 25)
+    yield Row(f"Kills of {KILLS} that an unchanged DDP script recovered from", len(warm), least=KILLS)
+    for how, times, least in (("with", warm, 4), ("without", cold, 1)):
+        detail = f"Rollcall {median(times):.2f} s, torchrun {peer:.2f} s"
+        yield Row(f"DDP restart {how} --preload, times faster", peer / median(times), detail, least)
+    cost = watching_seconds()
+    detail = f"{cost * 1e6:.1f} us of {step * 1e3:.1f} ms"
+    yield Row("Cost of watching, percent of a DDP step", 100 * cost / step, detail, most=1)
+    for name, example in (("JAX", "jax_sharded.py"), ("TensorFlow", "tensorflow_mirrored.py")):
+        yield Row(f"Seconds to name a killed {name} rank", seconds_to_name(example), most=1)
