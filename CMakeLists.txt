@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(rollcall VERSION 0.1.0 LANGUAGES CXX)
 
-option(ROLLCALL_CUDA "Build the GPU path if the CUDA Toolkit and NCCL are found" ON)
+set(ROLLCALL_CUDA ON CACHE STRING "The GPU path: ON if the CUDA Toolkit and NCCL are found, OFF or REQUIRED")
 option(ROLLCALL_TESTS "Define the test targets" OFF)
 option(ROLLCALL_WERROR "Treat warnings as errors" OFF)
 set(ROLLCALL_SANITIZE "" CACHE STRING "Value for -fsanitize=")
@@ -15,7 +15,11 @@ add_subdirectory(coordinator)
 add_subdirectory(worker)
 add_subdirectory(cli)
 
-add_custom_target(programs DEPENDS rollcall rollcall-bench rollcall-keeper rollcall-probe rollcall-train)
+add_executable(archive-launcher deploy/package/launcher.cc)
+target_link_options(archive-launcher PRIVATE -static -s)
+include(cmake/Install.cmake)
+
+add_custom_target(programs DEPENDS archive-launcher library rollcall rollcall-bench rollcall-keeper rollcall-probe rollcall-train)
 
 if(ROLLCALL_TESTS)
   add_subdirectory(tests)

@@ -37,11 +37,12 @@ absl::StatusOr<HostPort> FindAddress(Arguments& arguments, const std::string& jo
 
 class GrpcClient : public Client {
  public:
-  GrpcClient(HostPort address, std::string job, absl::StatusOr<std::string> token)
-      : address_(std::move(address)), job_(std::move(job)), token_(std::move(token)) {}
+  GrpcClient(HostPort address, std::string job, Arguments& arguments)
+      : address_(std::move(address)), job_(std::move(job)), state_dir_(arguments.Text("state-dir")),
+        following_(arguments.Switch("watch") || arguments.Switch("follow")), credentials_(ReadCredentials(arguments)) {}
 
-  absl::StatusOr<v1::JobStatus> GetStatus() override { return Call(&Stub::GetStatus); }
-  absl::StatusOr<v1::EventsReply> ListEvents() override { return Call(&Stub::ListEvents); }
+  absl::StatusOr<v1::JobStatus> GetStatus() override { return Look(&Stub::GetStatus, &RecordedJob::status); }
+  absl::StatusOr<v1::EventsReply> ListEvents() override { return Look(&Stub::ListEvents, &RecordedJob::events); }
   absl::StatusOr<v1::StacksReply> GetStacks(bool refresh) override {
     v1::StacksRequest request;
     request.set_refresh(refresh);
@@ -59,12 +60,26 @@ class GrpcClient : public Client {
   }
 
   template <typename Request, typename Reply>
+  absl::StatusOr<Reply> Look(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Reply*), Reply RecordedJob::*part) {
+    Request request;
+    request.set_following(following_);
+    if (state_dir_.empty()) return Call(method, request);
+    const absl::StatusOr<RecordedJob> recorded = ReadRecordedJob(state_dir_, job_);
+    if (recorded.ok() && recorded->ended) return (*recorded).*part;
+    absl::StatusOr<Reply> live = Call(method, request);
+    if (!absl::IsUnavailable(live.status())) return live;
+    RETURN_IF_ERROR(InContext(Message(live.status()), recorded.status()));
+    return (*recorded).*part;
+  }
+
+  template <typename Request, typename Reply>
   absl::StatusOr<Reply> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Reply*),
                              Request request = {}) {
-    if (!stub_) stub_ = v1::Coordinator::NewStub(OpenChannel(address_));
+    const Credentials credentials = credentials_.value_or(Credentials());
+    if (!stub_) stub_ = v1::Coordinator::NewStub(OpenChannel(address_, credentials));
     grpc::ClientContext context;
     context.set_deadline(std::chrono::system_clock::now() + kDeadline);
-    if (token_.ok()) AddToken(context, *token_);
+    AddToken(context, credentials);
     request.set_job(job_);
     Reply reply;
     const grpc::Status status = (*stub_.*method)(&context, request, &reply);
@@ -74,7 +89,7 @@ class GrpcClient : public Client {
       case grpc::StatusCode::NOT_FOUND:
         return BadInput("{}", status.error_message());
       case grpc::StatusCode::UNAUTHENTICATED:
-        RETURN_IF_ERROR(token_.status());
+        RETURN_IF_ERROR(credentials_.status());
         [[fallthrough]];
       case grpc::StatusCode::FAILED_PRECONDITION:
         return absl::FailedPreconditionError(
@@ -87,25 +102,27 @@ class GrpcClient : public Client {
 
   const HostPort address_;
   const std::string job_;
-  // Reading on loopback needs none, so a missing one is an error only if it is asked for.
-  const absl::StatusOr<std::string> token_;
+  const std::string state_dir_;
+  const bool following_;
+  // Reading on loopback needs no token, so a missing one is an error only if it is asked for.
+  const absl::StatusOr<Credentials> credentials_;
   std::unique_ptr<Stub> stub_;
 };
 
 }  // namespace
 
 std::vector<Flag> ClientFlags() {
-  return {{"coordinator", "HOST:PORT", "The coordinator (the spec's, or that of your job on this machine)"},
+  return Merge({{"coordinator", "HOST:PORT", "The coordinator (the spec's, or that of your job on this machine)"},
           {"job", "NAME", "Which of your jobs on this machine"},
-          {"cluster", "FILE", "A cluster spec to find the coordinator by ($TF_CONFIG)"},
-          {"token-file", "FILE", "The job's secret, unless $ROLLCALL_TOKEN is set"}};
+          {"cluster", "FILE", "A cluster spec to find the coordinator by ($TF_CONFIG)"}}, CredentialFlags());
 }
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Find(Arguments& arguments) {
   const std::string job = JobName(arguments);
   ASSIGN_OR_RETURN(const HostPort address, FindAddress(arguments, job));
   ConfigureGrpc();
-  return std::make_unique<GrpcClient>(address, job, LoadToken(arguments.Text("token-file")));
+  if (arguments.Has("tls-cert") || arguments.Has("tls-key") || arguments.Has("tls-ca")) RETURN_IF_ERROR(ReadCredentials(arguments).status());
+  return std::make_unique<GrpcClient>(address, job, arguments);
 }
 
 std::string ToJson(const google::protobuf::Message& message) {

@@ -27,5 +27,8 @@ Command ResumeCommand();
 Command SpecCommand();
 Command DoctorCommand();
 Command CheckpointCommand();
+Command CompletionCommand();
+
+std::vector<Command> AllCommands();
 
 }  // namespace rollcall::cli

@@ -7,7 +7,7 @@
 namespace rollcall::cli {
 
 std::vector<Flag> CoordinatorFlags() {
-  return {{"cluster", "FILE", "The cluster spec ($TF_CONFIG)"},
+  return Merge({{"cluster", "FILE", "The cluster spec ($TF_CONFIG)"},
           {"job", "NAME", "The job's name, which its workers must share (default)"},
           {"listen", "HOST:PORT", "Where the coordinator listens (the spec's coordinator, or port 7650)"},
           {"state-dir", "DIR", "Keep the job's record, events and incidents here"},
@@ -17,12 +17,13 @@ std::vector<Flag> CoordinatorFlags() {
           {"heartbeat-timeout", "D", "Silence after which a task is suspect (5s)"},
           {"hang-timeout", "D", "Stall after which to act (learned for resident ranks, else off)"},
           {"stop-timeout", "D", "How long ranks have to stop before they are killed (30s)"},
-          {"token-file", "FILE", "The job's secret, unless $ROLLCALL_TOKEN is set"}};
+          {"http", "HOST:PORT", "Where the page and /metrics are served (localhost:7651)"},
+          {"log-format", "text|json", "The form of Rollcall's own log lines (text)"}}, CredentialFlags());
 }
 
 absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& arguments, const ClusterSpec& spec) {
   coordinator::ServeOptions options{.listen = arguments.Read("listen", ParseHostPort),
-                                    .state_dir = arguments.Text("state-dir")};
+                                    .http = arguments.Read("http", ParseHostPort), .state_dir = arguments.Text("state-dir")};
   coordinator::Options& core = options.core;
   core.spec = spec;
   if (const std::string job = JobName(arguments); !job.empty()) core.job = job;
@@ -36,7 +37,7 @@ absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& argu
     arguments.Refuse("heartbeat-timeout", "it cannot be off, since a regroup waits that long for a lost task");
   }
   RETURN_IF_ERROR(arguments.status());
-  ASSIGN_OR_RETURN(options.token, LoadToken(arguments.Text("token-file")));
+  ASSIGN_OR_RETURN(options.credentials, ReadCredentials(arguments));
   return options;
 }
 

@@ -5,17 +5,18 @@
 #include "common/text.h"
 
 namespace rollcall::cli {
-namespace {
 
 std::vector<Command> AllCommands() {
   std::vector<Command> commands = {RunCommand(),   CoordinatorCommand(), WorkerCommand(), StatusCommand(),
                                    EventsCommand(), StacksCommand(), StopCommand(),        DrainCommand(),  ResumeCommand(),
-                                   SpecCommand(), DoctorCommand(), CheckpointCommand()};
+                                   SpecCommand(), DoctorCommand(), CheckpointCommand(), CompletionCommand()};
   for (Command& command : commands) {
     command.usage.flags.push_back({"config", "FILE", "A YAML file with flags as keys"});
   }
   return commands;
 }
+
+namespace {
 
 std::string Overview(const std::vector<Command>& commands) {
   std::string text = "Rollcall keeps a multi-worker training job running, and says who failed and why.\n\n"
@@ -50,6 +51,7 @@ absl::StatusOr<int> Main(const std::vector<std::string>& words) {
     ASSIGN_OR_RETURN(std::optional<Arguments> arguments, ParseArguments(command.usage, {words.begin() + 1, words.end()}));
     if (!arguments) return kExitDone;
     RETURN_IF_ERROR(AddSettings(command.usage, keys, *arguments));
+    if (arguments->Choice("log-format", {"text", "json"}) == "json") LogAsJson();
     return command.run(*arguments);
   }
   return BadInput("unknown command '{}'; the nearest is '{}'", words[0], Nearest(words[0], names));

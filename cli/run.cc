@@ -12,6 +12,7 @@
 #include "common/process.h"
 #include "worker/agent/command.h"
 #include "common/random.h"
+#include "common/slurm.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/agent/gpu_share.h"
@@ -174,6 +175,10 @@ absl::StatusOr<LaunchPlan> MakePlan(Arguments& arguments, const Share& share, co
 
 absl::StatusOr<int> Run(Arguments& arguments) {
   ASSIGN_OR_RETURN(std::optional<ClusterSpec> spec, LoadSpec(arguments.Text("cluster")));
+  if (!spec && !arguments.Has("workers")) {
+    ASSIGN_OR_RETURN(spec, SpecFromSlurm(CurrentEnvironment()));
+    if (spec) arguments.Offer("job", "slurm-" + Variable("SLURM_JOB_ID"), "SLURM_JOB_ID");
+  }
   ASSIGN_OR_RETURN(const std::optional<TaskName> own, OwnTask(arguments, spec));
   if (spec && own && !own->Trains() && own->type != "coordinator") return RunBystander(*own, arguments.command);
 

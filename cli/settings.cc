@@ -74,6 +74,28 @@ absl::Status AddSettings(const Usage& usage, const std::vector<std::string>& kno
   return InContext(path, AddConfig(path, text, known, arguments));
 }
 
+std::vector<Flag> CredentialFlags() {
+  return {{"token-file", "FILE", "The job's secret, unless $ROLLCALL_TOKEN is set"},
+          {"tls-cert", "FILE", "Use mutual TLS instead of the token, with this certificate"},
+          {"tls-key", "FILE", "Its private key"},
+          {"tls-ca", "FILE", "The authority that has signed all of the job's certificates"}};
+}
+
+absl::StatusOr<Credentials> ReadCredentials(const Arguments& arguments) {
+  Credentials credentials;
+  if (!arguments.Has("tls-cert") && !arguments.Has("tls-key") && !arguments.Has("tls-ca")) {
+    ASSIGN_OR_RETURN(credentials.token, LoadToken(arguments.Text("token-file")));
+    return credentials;
+  }
+  Credentials::Tls& tls = credentials.tls.emplace();
+  for (const auto& [name, file] : {std::pair("tls-cert", &tls.certificate), std::pair("tls-key", &tls.key), std::pair("tls-ca", &tls.authority)}) {
+    if (!arguments.Has(name)) return BadInput("mutual TLS needs --{} too", name);
+    ASSIGN_OR_RETURN(file->text, ReadInput(file->path = arguments.Text(name)));
+    if (file->text.find("-----BEGIN ") == std::string::npos) return BadInput("--{}: {} is not a PEM file", name, file->path);
+  }
+  return credentials;
+}
+
 std::vector<Flag> Merge(std::vector<Flag> a, const std::vector<Flag>& b) {
   for (const Flag& flag : b) {
     if (std::none_of(a.begin(), a.end(), [&](const Flag& other) { return other.name == flag.name; })) a.push_back(flag);

@@ -17,6 +17,9 @@ namespace rollcall::cli {
 // file. That file may hold any of `known` keys, so that one serves every subcommand.
 absl::Status AddSettings(const Usage& usage, const std::vector<std::string>& known, Arguments& arguments);
 
+std::vector<Flag> CredentialFlags();
+absl::StatusOr<Credentials> ReadCredentials(const Arguments& arguments);
+
 std::vector<Flag> CoordinatorFlags();
 std::vector<Flag> WorkerFlags();
 // Those of `a`, and those of `b` with other names.

@@ -37,7 +37,7 @@ absl::StatusOr<int> ShowStatus(Arguments& arguments) {
 Command StatusCommand() {
   return {{.name = "status",
            .summary = "Show whether a job is training, and what is wrong if not",
-           .flags = Merge({{"json", "", "The status RPC's reply, as JSON"}, {"watch", "", "Refresh every second"}}, ClientFlags()),
+           .flags = Merge({{"json", "", "The status RPC's reply, as JSON"}, {"watch", "", "Refresh every second"}, {"state-dir", "DIR", "Read a finished job from here"}}, ClientFlags()),
            .examples = "rollcall status --watch\nrollcall status --coordinator node-a:7650 --json"},
           ShowStatus};
 }

@@ -41,7 +41,7 @@ absl::StatusOr<int> RunWorker(Arguments& arguments) {
 }  // namespace
 
 std::vector<Flag> WorkerFlags() {
-  return {{"cluster", "FILE", "The cluster spec ($TF_CONFIG)"},
+  return Merge({{"cluster", "FILE", "The cluster spec ($TF_CONFIG)"},
           {"task", "TYPE:INDEX", "This task (the spec's own)"},
           {"coordinator", "HOST:PORT", "The coordinator (the spec's, or port 7650 on the leader's host)"},
           {"job", "NAME", "The job's name (default)"},
@@ -52,7 +52,7 @@ std::vector<Flag> WorkerFlags() {
           {"preload", "", "Keep a Python interpreter waiting, with the framework imported, for restarts"},
           {"debug", "[RANK]", "Give the terminal to rank 0, or to --debug=RANK, and evict nobody for stalling"},
           {"quiet", "", "Log only the agent's warnings and errors"},
-          {"token-file", "FILE", "The job's secret, unless $ROLLCALL_TOKEN is set"}};
+          {"log-format", "text|json", "The form of Rollcall's own log lines (text)"}}, CredentialFlags());
 }
 
 absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments, const std::optional<ClusterSpec>& spec,
@@ -71,7 +71,7 @@ absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments, const std
   options.preload = arguments.Switch("preload") && !options.debug_rank;
   RETURN_IF_ERROR(agent::RefuseNestedLauncher(options.command));
   RETURN_IF_ERROR(arguments.status());
-  ASSIGN_OR_RETURN(options.token, LoadToken(arguments.Text("token-file")));
+  ASSIGN_OR_RETURN(options.credentials, ReadCredentials(arguments));
   return options;
 }
 

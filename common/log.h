@@ -12,6 +12,9 @@ enum class LogLevel { kInfo, kWarning, kError };
 // Names this process in its log lines. Call it before starting threads.
 void SetLogName(std::string name);
 
+// One object to a line: time, level, source and message.
+void LogAsJson();
+
 void Log(LogLevel level, std::string_view message);
 
 // Gives a slow reader a last few seconds.

@@ -3,6 +3,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,21 @@ inline constexpr std::string_view kHowToShareToken =
 // $ROLLCALL_TOKEN, else the contents of `token_file` if that is not empty, else a private file in
 // the user's config folder, which is made on first use.
 absl::StatusOr<std::string> LoadToken(const std::string& token_file);
+
+// What a process proves itself with: mutual TLS if that is set, and otherwise the token.
+struct Credentials {
+  struct PemFile {
+    std::string path;
+    std::string text;
+  };
+  struct Tls {
+    PemFile certificate;
+    PemFile key;
+    PemFile authority;
+  };
+  std::string token;
+  std::optional<Tls> tls;
+};
 
 // Takes the same time wherever the two differ.
 bool TokensMatch(std::string_view given, std::string_view expected);

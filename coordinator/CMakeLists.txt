@@ -5,4 +5,6 @@ add_library(coordinator STATIC
 target_link_libraries(coordinator PUBLIC common proto PRIVATE SQLite::SQLite3)
 
 add_library(coordinator_server STATIC serve.cc server.cc)
-target_link_libraries(coordinator_server PUBLIC coordinator rpc PRIVATE gRPC::grpc++_reflection)
+target_link_libraries(coordinator_server PUBLIC coordinator rpc PRIVATE web gRPC::grpc++_reflection)
+
+add_subdirectory(web)

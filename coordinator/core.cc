@@ -25,6 +25,13 @@ v1::Stop MakeStop(int signal, int exit_status, const std::string& reason) {
   return stop;
 }
 
+v1::JobStatus Abridged(v1::JobStatus status) {
+  constexpr int kMostTasks = 1024;
+  status.clear_incidents();
+  if (status.tasks_size() > kMostTasks) status.mutable_tasks()->DeleteSubrange(kMostTasks, status.tasks_size() - kMostTasks);
+  return status;
+}
+
 uint64_t ProgressMark(const v1::Report& report) {
   uint64_t mark = 0;
   for (const v1::RankReport& rank : report.ranks()) mark += rank.progress().version() + rank.launch();
@@ -170,6 +177,10 @@ absl::StatusOr<std::string> Core::Resume(const std::string& task) {
   return coordinator::Resume(job_, task);
 }
 
+void Core::NoteFollower() {
+  if (!job_.outcome) followed_until_ = job_.now + 3 * kLinger;
+}
+
 void Core::AskStacks() {
   watch_.AskStacks(nullptr);
   urgent_ = true;
@@ -180,6 +191,11 @@ v1::JobStatus Core::Status() { return ViewStatus(job_, watch_.HangTimeout()); }
 Effects Core::Advance() {
   if (std::exchange(urgent_, false) || job_.now - last_step_ >= kTick) {
     last_step_ = job_.now;
+    if (job_.generation.number() > 0 && !job_.outcome) {
+      const auto& incidents = job_.journal.incidents();
+      const bool mending = std::any_of(incidents.begin(), incidents.end(), [](const v1::Incident& each) { return each.open() && each.interrupted(); });
+      job_.ledger.Pass(job_.now, mending || job_.stage != Stage::kRunning);
+    }
     for (std::optional<Stage> before; before != job_.stage;) {
       before = job_.stage;
       Step();
@@ -202,6 +218,7 @@ Effects Core::Advance() {
     const std::string summary = record.SerializeAsString();
     if ((job_.generation.number() > 0 || job_.outcome) && std::exchange(recorded_, summary) != summary) {
       record.set_furthest_step(job_.furthest_step);
+      if (job_.outcome) *record.mutable_last_status() = Abridged(Status());
       effects_.record = std::move(record);
     }
   }
@@ -283,6 +300,7 @@ void Core::Run() {
   PassBarriers(members);
   if (job_.stop && job_.stop_at == 0) AgreeOnStop(members);
   if (auto verdict = watch_.Inspect(members)) {
+    job_.ledger.WriteOff(job_.now - job_.last_progress);
     recovery_.Convict(*std::move(verdict));
     return job_.Enter(Stage::kFencing);
   }
@@ -296,11 +314,11 @@ void Core::Run() {
   }
   if (all_done && stopped && job_.stop) return EndStopped("");
   if (all_done && !stopped) {
-    const size_t incidents = job_.journal.incidents().empty() ? 0 : job_.journal.incidents().back().id();
+
     return End(v1::SUCCEEDED, kExitDone,
-               fmt::format("The job succeeded: {} finished{}, with {}.", Count(job_.world_size, "rank"),
+               fmt::format("The job succeeded: {} finished{}{}.", Count(job_.world_size, "rank"),
                            job_.latest_step > 0 ? " " + Count(job_.latest_step, "step") : "",
-                           incidents == 0 ? "no incident" : Count(incidents, "incident")));
+                           Toll()));
   }
   if (const std::string reason = ReasonToRegroup(job_, members); !reason.empty()) {
     job_.journal.Note(v1::Event::INFO, "regroup", "regrouping: " + reason);
@@ -356,9 +374,15 @@ void Core::BeginStop(const v1::Stop& stop) {
   job_.journal.Note(v1::Event::INFO, "stopping", "stopping, because " + job_.stop->reason());
 }
 
+std::string Core::Toll() const {
+  if (job_.journal.incidents().empty()) return ", with no incident";
+  return fmt::format(", with {} and {} lost", Count(job_.journal.incidents().back().id(), "incident"), Describe(job_.ledger.lost()));
+}
+
 void Core::EndStopped(const std::string& how) {
   std::string summary = "The job was stopped";
   if (job_.latest_step > 0) summary += fmt::format(" at step {}", job_.latest_step);
+  if (!job_.journal.incidents().empty()) summary += Toll();
   summary += fmt::format(", because {}.{}", job_.stop->reason(), how);
   if (job_.saved_step > 0) {
     summary += fmt::format(" Its newest checkpoint is of step {}.", job_.saved_step);
@@ -390,7 +414,7 @@ void Core::ConsiderExit() {
       const bool expected = task.member || job_.adoption;
       return !task.connection && (!expected || since > kLinger);
     });
-    if (all_told || since > job_.options.heartbeat_timeout) {
+    if ((all_told && job_.now >= followed_until_) || since > job_.options.heartbeat_timeout) {
       effects_.exit_status = job_.outcome->exit_status();
     }
   } else if (terminated_ && job_.now - *terminated_ > kLinger && !job_.stop && !leave_asked_) {

@@ -52,6 +52,8 @@ class Core {
   absl::StatusOr<std::string> Drain(const std::string& task);
   absl::StatusOr<std::string> Resume(const std::string& task);
 
+  // A client will ask again soon, so the process stays long enough to show it the outcome.
+  void NoteFollower();
   // Forgets the stacks that it has, and asks every rank for a new one.
   void AskStacks();
   const Stacks& stacks() const { return watch_.stacks(); }
@@ -79,6 +81,8 @@ class Core {
   void BeginStop(const v1::Stop& stop);
   void End(v1::JobState state, int exit_status, const std::string& summary);
   void EndStopped(const std::string& how);
+  // ", with 2 incidents and 1.3 s lost".
+  std::string Toll() const;
   void ConsiderExit();
 
   v1::Directive DirectiveFor(const Task& task) const;
@@ -99,6 +103,7 @@ class Core {
   // Something has happened that should not wait for the next tick.
   bool urgent_ = true;
   Instant last_step_;
+  Instant followed_until_;
   Instant not_before_;
   std::optional<Instant> leave_asked_;
   std::optional<Instant> terminated_;

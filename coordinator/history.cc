@@ -1,5 +1,6 @@
 #include "coordinator/history.h"
 
+#include <fcntl.h>
 #include <sqlite3.h>
 
 #include <functional>
@@ -73,6 +74,14 @@ absl::StatusOr<std::unique_ptr<History>> History::Open(const std::string& folder
   return history;
 }
 
+absl::StatusOr<std::unique_ptr<History>> History::OpenToRead(const std::string& folder) {
+  auto history = std::make_unique<History>();
+  history->path_ = folder + "/history.sqlite";
+  RETURN_IF_ERROR(OpenFile(history->path_, O_RDONLY).status());
+  RETURN_IF_ERROR(InContext(history->path_, history->Prepare()));
+  return history;
+}
+
 absl::Status History::Prepare() {
   sqlite3* database = nullptr;
   const int opened = sqlite3_open(path_.c_str(), &database);
@@ -90,6 +99,7 @@ absl::Status History::Prepare() {
     return BadInput("it has schema version {}, and this release reads up to {}; upgrade Rollcall, "
                     "or use another --state-dir", version, kSchemaVersion);
   }
+  if (!lock_.valid()) return absl::OkStatus();
   // With a write-ahead log a commit needs no fsync, which would lie on the path of every regroup.
   RETURN_IF_ERROR(Execute(database, "PRAGMA journal_mode = WAL"));
   RETURN_IF_ERROR(Execute(database, "PRAGMA synchronous = NORMAL"));
@@ -102,7 +112,7 @@ absl::Status History::Prepare() {
 absl::StatusOr<std::optional<v1::SavedRun>> History::NewestRun(const std::string& job) {
   v1::SavedRun saved;
   absl::Status status =
-      Execute(database_.get(), "SELECT record FROM runs WHERE job = ? ORDER BY position DESC LIMIT 1",
+      Execute(database_.get(), "SELECT record FROM runs WHERE ?1 IN (job, '') ORDER BY position DESC LIMIT 1",
               {job}, [&](sqlite3_stmt* row) { return Parse(row, saved.mutable_record()); });
   const auto run = static_cast<int64_t>(saved.record().run());
   status.Update(Execute(database_.get(),

@@ -22,6 +22,10 @@ class History {
   // using, and a file that is corrupt or from a newer release, without changing it.
   static absl::StatusOr<std::unique_ptr<History>> Open(const std::string& folder);
 
+  // Takes no lock, so it works beside a running coordinator.
+  static absl::StatusOr<std::unique_ptr<History>> OpenToRead(const std::string& folder);
+
+  // Of any job, if `job` is empty.
   absl::StatusOr<std::optional<v1::SavedRun>> NewestRun(const std::string& job);
 
   // One transaction, which survives the death of this process once the call returns. Entries that

@@ -9,6 +9,7 @@
 #include "common/clock.h"
 #include "common/ids.h"
 #include "coordinator/journal.h"
+#include "coordinator/ledger.h"
 #include "coordinator/options.h"
 #include "proto/session.pb.h"
 
@@ -79,6 +80,7 @@ struct Job {
   // In rank order, and never resized.
   std::vector<Task> tasks;
   Journal journal;
+  Ledger ledger;
   Instant now;
 
   // A coordinator draws a run id, and gives it up if the agents turn out to have one.

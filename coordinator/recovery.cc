@@ -180,6 +180,9 @@ std::optional<RestartPolicy::Decision> Recovery::TryCloseFence() {
   if (job_.journal.FaultsOf(job_.generation.number()).empty() && !job_.stop) {
     if (auto verdict = JudgeFailures(job_.Members())) Convict(*std::move(verdict));
   }
+  for (const Member& member : job_.Members()) {
+    if (member.rank->progress().step() > 1) step_time_ = absl::Seconds(member.rank->progress().step_seconds());
+  }
   RestartPolicy::Decision decision = Charge(job_.now - job_.generation_since);
   watch_.Reset();
   Disband(job_);
@@ -227,6 +230,7 @@ void Recovery::NoteRecovery(const std::vector<Member>& members) {
                          restore.source() == v1::Restore::CHECKPOINT ? "the checkpoint of " : "",
                          restore.step(), Count(lost, "step"));
   }
+  job_.ledger.WriteOff(static_cast<double>(lost) * step_time_);
   job_.latest_step = restore.step();
   job_.journal.UpdateOpen([&](v1::Incident& incident) {
     if (!pending(incident)) return;

@@ -38,6 +38,8 @@ class Recovery {
   Job& job_;
   Watch& watch_;
   RestartPolicy policy_;
+  // As it was when the last generation ended.
+  absl::Duration step_time_;
   std::optional<Instant> symptom_since_;
 };
 

@@ -11,7 +11,10 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/history.h"
+#include "common/ports.h"
+#include "common/service_manager.h"
 #include "coordinator/server.h"
+#include "coordinator/web/web_server.h"
 
 namespace rollcall::coordinator {
 namespace {
@@ -34,6 +37,42 @@ void RaiseFileLimit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+// The group's loss and pace, for the page's curves.
+class Sampler {
+ public:
+  void Tick(const Job& job, WebServer& web) {
+    if (job.latest_step == 0 || job.outcome || job.now - taken_ < absl::Seconds(1)) return;
+    const auto steps = static_cast<double>(job.latest_step - std::min(job.latest_step, step_));
+    Sample sample{.time = UnixSeconds(), .steps_per_second = step_ == 0 ? 0 : steps / absl::ToDoubleSeconds(job.now - taken_)};
+    double ranks = 0;
+    for (const Task& task : job.tasks) {
+      for (const v1::RankReport& rank : task.report.ranks()) {
+        const v1::Progress& progress = rank.progress();
+        if (progress.step_seconds() == 0) continue;
+        sample.loss += (progress.loss() - sample.loss) / ++ranks;
+        // A rank's own figure stays at its last value during a stall.
+        if (task.member && job.now - job.last_progress < absl::Seconds(1 + 2 * progress.step_seconds())) {
+          sample.samples_per_second += progress.samples_per_second();
+        }
+      }
+    }
+    if (ranks > 0) web.Record(sample);
+    taken_ = job.now;
+    step_ = job.latest_step;
+  }
+
+ private:
+  Instant taken_;
+  uint64_t step_ = 0;
+};
+
+absl::StatusOr<std::unique_ptr<WebServer>> StartWeb(const ServeOptions& options) {
+  constexpr int kDefaultPagePort = 7651;
+  if (options.http) return WebServer::Start(*options.http, options.credentials);
+  ASSIGN_OR_RETURN(const ReservedPort reserved, ReservePort(kDefaultPagePort));
+  return WebServer::Start({"localhost", reserved.port}, options.credentials);
+}
+
 void LogEvent(const v1::Event& event) {
   Log(event.level() == v1::Event::ERROR     ? LogLevel::kError
       : event.level() == v1::Event::WARNING ? LogLevel::kWarning
@@ -46,7 +85,7 @@ void LogEvent(const v1::Event& event) {
 absl::StatusOr<int> Serve(ServeOptions options) {
   ASSIGN_OR_RETURN(SignalReader signals,
                    SignalReader::Open({SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2}));
-  ConfigureGrpc();
+  ConfigureGrpc(true);
   RaiseFileLimit();
 
   std::unique_ptr<History> history;
@@ -61,15 +100,18 @@ absl::StatusOr<int> Serve(ServeOptions options) {
   const size_t tasks = options.core.spec.tasks.size();
   Core core(std::move(options.core), std::move(saved), RandomId(), Now());
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
-                   Server::Listen(listen, options.token, core, [&] { core.SetTime(Now()); }));
-  Log(LogLevel::kInfo, fmt::format("job '{}' has {}; listening on {}", job, Count(tasks, "task"),
-                                   listen.ToString()));
+                   Server::Listen(listen, options.credentials, core, [&] { core.SetTime(Now()); }));
+  ASSIGN_OR_RETURN(const std::unique_ptr<WebServer> web, StartWeb(options));
+  Log(LogLevel::kInfo, fmt::format("job '{}' has {}; listening on {}; watch it at {}", job, Count(tasks, "task"),
+                                   listen.ToString(), web->link()));
   const absl::StatusOr<Fd> entry =
       RegisterJob({job, {IsWildcard(listen.host) ? "localhost" : listen.host, listen.port}});
   if (!entry.ok()) Log(LogLevel::kWarning, Message(entry.status()) + "; clients will need --coordinator");
 
   bool history_failed = false;
-  while (true) {
+  const auto status = [&] { return core.Status(); };
+  Sampler sampler;
+  for (ServiceManager manager;; manager.Tick()) {
     server->Poll(Core::kTick);
     core.SetTime(Now());
     while (const std::optional<Signal> signal = signals.Next()) {
@@ -84,7 +126,12 @@ absl::StatusOr<int> Serve(ServeOptions options) {
     for (auto& [connection, message] : effects.send) server->Send(connection, std::move(message));
     for (const ConnectionId connection : effects.close) server->Close(connection);
     for (const v1::Event& event : effects.journal.events) LogEvent(event);
-    if (effects.exit_status) return *effects.exit_status;
+    sampler.Tick(core.job(), *web);
+    web->Serve(status);
+    if (effects.exit_status) {
+      if (core.job().outcome) web->Finish(status);
+      return *effects.exit_status;
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "common/token.h"
 #include "coordinator/options.h"
 
 namespace rollcall::coordinator {
@@ -15,7 +16,9 @@ struct ServeOptions {
   // Unset: the port of the spec's coordinator address, on loopback if that address is, and
   // otherwise on every interface.
   std::optional<HostPort> listen;
-  std::string token;
+  // Unset: port 7651 on loopback, or any if that is busy.
+  std::optional<HostPort> http;
+  Credentials credentials;
   // Empty keeps nothing on disk.
   std::string state_dir;
 };

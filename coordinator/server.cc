@@ -36,6 +36,15 @@ absl::StatusOr<v1::ControlReply> Said(const absl::StatusOr<std::string>& sentenc
   return reply;
 }
 
+std::shared_ptr<grpc::ServerCredentials> ServerCredentialsFor(const Credentials& credentials) {
+  if (!credentials.tls) return grpc::InsecureServerCredentials();
+  // A client without a certificate gets as far as the health service.
+  grpc::SslServerCredentialsOptions options(GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = credentials.tls->authority.text;
+  options.pem_key_cert_pairs.push_back({credentials.tls->key.text, credentials.tls->certificate.text});
+  return grpc::SslServerCredentials(options);
+}
+
 v1::StacksReply ViewStacks(const Core& core) {
   v1::StacksReply reply;
   for (v1::StackGroup& group : core.stacks().Groups()) *reply.add_groups() = std::move(group);
@@ -49,8 +58,8 @@ v1::StacksReply ViewStacks(const Core& core) {
 
 class GrpcServer : public Server {
  public:
-  GrpcServer(std::string token, Core& core, std::function<void()> before_call)
-      : token_(std::move(token)), core_(core), before_call_(std::move(before_call)) {}
+  GrpcServer(Credentials credentials, Core& core, std::function<void()> before_call)
+      : credentials_(std::move(credentials)), core_(core), before_call_(std::move(before_call)) {}
 
   ~GrpcServer() override {
     if (!server_) return;
@@ -73,17 +82,21 @@ class GrpcServer : public Server {
                                kKeepaliveMilliseconds / 2);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-    builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials());
+    builder.AddListeningPort(address.ToString(), ServerCredentialsFor(credentials_));
     builder.RegisterService(&service_);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    if (!server_) return Failed("cannot listen on {}", address.ToString());
+    if (!server_) return Failed("cannot listen on {}{}", address.ToString(), credentials_.tls ? "; do --tls-cert and --tls-key belong together?" : "");
     server_->GetHealthCheckService()->SetServingStatus(v1::Coordinator::service_full_name(), true);
 
     AcceptSession();
     Serve<v1::StatusRequest, v1::JobStatus>(&Service::RequestGetStatus, open_reads_,
-                                            [this](const auto&) { return core_.Status(); });
-    Serve<v1::EventsRequest, v1::EventsReply>(&Service::RequestListEvents, open_reads_, [this](const auto&) {
+                                            [this](const auto& request) {
+      if (request.following()) core_.NoteFollower();
+      return core_.Status();
+    });
+    Serve<v1::EventsRequest, v1::EventsReply>(&Service::RequestListEvents, open_reads_, [this](const auto& request) {
+      if (request.following()) core_.NoteFollower();
       const auto& events = core_.job().journal.events();
       v1::EventsReply reply;
       reply.mutable_events()->Assign(events.begin(), events.end());
@@ -141,10 +154,11 @@ class GrpcServer : public Server {
   grpc::Status Authenticate(const grpc::ServerContext& context) {
     const auto entry = context.client_metadata().find(kAuthorizationKey);
     const bool given = entry != context.client_metadata().end();
-    if (given && TokensMatch({entry->second.data(), entry->second.size()}, kBearerPrefix + token_)) {
+    if (credentials_.tls ? !context.auth_context()->FindPropertyValues("x509_pem_cert").empty()
+                         : given && TokensMatch({entry->second.data(), entry->second.size()}, kBearerPrefix + credentials_.token)) {
       return grpc::Status::OK;
     }
-    const std::string why = fmt::format("the token is {}; {}", given ? "not this job's" : "missing",
+    const std::string why = credentials_.tls ? "it has no certificate; give --tls-cert, --tls-key and --tls-ca" : fmt::format("the token is {}; {}", given ? "not this job's" : "missing",
                                         kHowToShareToken);
     core_.NoteRefusal(context.peer(), why);
     return {grpc::StatusCode::UNAUTHENTICATED, why};
@@ -223,7 +237,7 @@ class GrpcServer : public Server {
             fmt::format("this coordinator runs job '{}', not '{:.100}'", own, asked)};
   }
 
-  const std::string token_;
+  const Credentials credentials_;
   Core& core_;
   const std::function<void()> before_call_;
   bool open_reads_ = false;
@@ -237,7 +251,7 @@ class GrpcServer : public Server {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const HostPort& address, std::string token,
+absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const HostPort& address, Credentials credentials,
                                                        Core& core,
                                                        std::function<void()> before_call) {
   // gRPC does not say why it cannot listen, and is content with one of a name's addresses.
@@ -247,7 +261,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const HostPort& address, 
                   "and --listen picks another port", Message(free), address.port);
   }
   RETURN_IF_ERROR(free);
-  auto server = std::make_unique<GrpcServer>(std::move(token), core, std::move(before_call));
+  auto server = std::make_unique<GrpcServer>(std::move(credentials), core, std::move(before_call));
   RETURN_IF_ERROR(server->Start(address));
   return server;
 }

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "common/token.h"
 #include "coordinator/core.h"
 
 namespace rollcall::coordinator {
@@ -15,7 +16,7 @@ namespace rollcall::coordinator {
 class Server {
  public:
   // `before_call` runs before each call on the core.
-  static absl::StatusOr<std::unique_ptr<Server>> Listen(const HostPort& address, std::string token,
+  static absl::StatusOr<std::unique_ptr<Server>> Listen(const HostPort& address, Credentials credentials,
                                                         Core& core,
                                                         std::function<void()> before_call);
   virtual ~Server() = default;

@@ -45,6 +45,7 @@ void ViewTask(const Job& job, const Task& task, v1::TaskStatus& view) {
     entry.set_phase(PhaseOf(rank));
     entry.set_loss(rank.progress().loss());
     entry.set_samples_per_second(rank.progress().samples_per_second());
+    entry.set_step_seconds(rank.progress().step_seconds());
     entry.set_compute_seconds(rank.progress().compute_seconds());
   }
 }
@@ -81,6 +82,8 @@ v1::JobStatus ViewStatus(Job& job, absl::Duration hang_timeout) {
   status.set_generation(job.generation.number());
   status.set_world_size(job.world_size);
   status.set_saved_step(job.saved_step);
+  status.set_seconds_lost(absl::ToDoubleSeconds(job.ledger.lost()));
+  status.set_useful_share(job.ledger.useful_share());
   status.set_restarts(job.restarts);
   status.set_max_restarts(job.MaxRestarts());
   if (hang_timeout != absl::InfiniteDuration()) {

@@ -44,6 +44,9 @@ foreach(major 12 13)
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_ins/cudart)
 endforeach()
 
+# Here so that the linters see it. The package tests build it as a user would.
+add_subdirectory(../examples/cpp example EXCLUDE_FROM_ALL)
+
 # They link only with the fuzz preset.
 add_custom_target(fuzzers)
 foreach(target spec idx manifest safetensors messages log)

@@ -5,18 +5,36 @@
 
 #include <cstdlib>
 
+#include <fmt/core.h>
+
+#include "common/clock.h"
+#include "common/log.h"
 #include "common/process.h"
 
 namespace rollcall {
 
-void ConfigureGrpc() {
+namespace {
+
+// A refused handshake never becomes a call, so gRPC's log is the only sign of it.
+void TellOfHandshakes(gpr_log_func_args* entry) {
+  static std::atomic<double> told = 0;
+  const std::string_view message = entry->message;
+  if (message.find("Handshake failed") == std::string_view::npos || UnixSeconds() - told < 10) return;
+  told = UnixSeconds();
+  Log(LogLevel::kWarning, fmt::format("turned away a client that has no TLS, or a certificate of another authority: {:.200}", message));
+}
+
+}  // namespace
+
+void ConfigureGrpc(bool serving) {
   // The system's resolver, so that names mean what they mean to Gloo, NCCL and ping.
   setenv("GRPC_DNS_RESOLVER", "native", 0);
   // Every failure that matters comes back as a status, and is told in our own words.
-  if (Variable("GRPC_VERBOSITY").empty()) gpr_set_log_function([](gpr_log_func_args*) {});
+  if (Variable("GRPC_VERBOSITY").empty()) gpr_set_log_function(serving ? TellOfHandshakes : [](gpr_log_func_args*) {});
 }
 
-std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address, const Credentials& credentials) {
+  const std::optional<Credentials::Tls>& tls = credentials.tls;
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -28,11 +46,11 @@ std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address) {
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(256 << 20);
   return grpc::CreateCustomChannel("dns:///" + address.ToString(),
-                                   grpc::InsecureChannelCredentials(), arguments);
+                                   tls ? grpc::SslCredentials({tls->authority.text, tls->key.text, tls->certificate.text}) : grpc::InsecureChannelCredentials(), arguments);
 }
 
-void AddToken(grpc::ClientContext& context, const std::string& token) {
-  context.AddMetadata(kAuthorizationKey, kBearerPrefix + token);
+void AddToken(grpc::ClientContext& context, const Credentials& credentials) {
+  if (!credentials.token.empty()) context.AddMetadata(kAuthorizationKey, kBearerPrefix + credentials.token);
 }
 
 std::string DescribeFailure(const grpc::Status& status) {
@@ -42,6 +60,10 @@ std::string DescribeFailure(const grpc::Status& status) {
   if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED) return "it did not answer in time";
   if (mentions("DNS resolution failed")) return "the name does not resolve";
   if (mentions("Connection refused")) return "nothing listens there";
+  if (mentions("failed to connect") && (mentions("andshake") || mentions("Socket closed") || mentions("Connection reset") ||
+                                        mentions("peer certificate") || mentions("Broken pipe"))) {
+    return "the connection was not accepted; if the coordinator uses TLS, check --tls-cert, --tls-key, --tls-ca and the name in its certificate";
+  }
   if (mentions("Socket closed") || mentions("Connection reset")) return "the connection broke";
   return message;
 }

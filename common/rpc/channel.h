@@ -8,6 +8,7 @@
 #include <string>
 
 #include "common/address.h"
+#include "common/token.h"
 
 namespace rollcall {
 
@@ -18,12 +19,12 @@ inline constexpr int kKeepaliveMilliseconds = 5000;
 
 // Sets variables that gRPC reads once. Call it before starting threads, and after copying the
 // environment that children should get.
-void ConfigureGrpc();
+void ConfigureGrpc(bool serving = false);
 
 // A connection of its own that ignores proxy variables and looks the name up afresh.
-std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address);
+std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address, const Credentials& credentials);
 
-void AddToken(grpc::ClientContext& context, const std::string& token);
+void AddToken(grpc::ClientContext& context, const Credentials& credentials);
 
 // Why a call did not get through, without gRPC's internals.
 std::string DescribeFailure(const grpc::Status& status);

@@ -13,6 +13,7 @@
 #include "common/text.h"
 #include "common/token.h"
 #include "common/ports.h"
+#include "common/service_manager.h"
 #include "worker/agent/command.h"
 #include "worker/agent/connection.h"
 #include "worker/agent/rank_environment.h"
@@ -36,13 +37,13 @@ class Agent {
         environment_(std::move(environment)),
         signals_(std::move(signals)),
         core_(std::move(core_options), Instant::Now()),
-        connection_(Connection::Start(options.coordinator, options.token)),
+        connection_(Connection::Start(options.coordinator, options.credentials)),
         standbys_(options.preload ? rank_count_ : 0, options.command) {
     if (!IsOwnRank(options.command)) Apply(RenewPorts());
   }
 
   int Run() {
-    while (!exit_status_) {
+    for (ServiceManager manager; !exit_status_; manager.Tick()) {
       Wait();
       Gather();
       for (Effects effects = core_.Advance(); Effect& effect : effects) {
@@ -245,8 +246,10 @@ absl::StatusOr<int> Run(Options options) {
       options.spec ? TasksBeside(*options.spec, options.task) : std::vector{options.task};
   const CudaSurvey survey = StaysOnCpu(options.command) ? CudaSurvey() : SurveyGpus();
   const std::vector<std::string> visible = VisibleNames(survey.driver.gpus.size());
-  const std::vector<size_t> share = ShareOf(visible.size(), neighbours, options.task);
-  const size_t rank_count = options.nproc.value_or(visible.size() < neighbours.size() ? 1 : share.size());
+  // Slurm may have divided the GPUs already.
+  const std::vector<TaskName> sharers = Variable("SLURM_GPUS_PER_TASK").empty() ? neighbours : std::vector{options.task};
+  const std::vector<size_t> share = ShareOf(visible.size(), sharers, options.task);
+  const size_t rank_count = options.nproc.value_or(visible.size() < sharers.size() ? 1 : share.size());
   std::vector<std::string> gpus;
   gpus.reserve(share.size());
   for (const size_t ordinal : share) gpus.push_back(visible[ordinal]);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/cluster_spec.h"
+#include "common/token.h"
 
 namespace rollcall::agent {
 
@@ -17,7 +18,7 @@ struct Options {
   TaskName task;
   std::optional<ClusterSpec> spec;
   HostPort coordinator;
-  std::string token;
+  Credentials credentials;
   // Empty runs rollcall-train.
   std::vector<std::string> command;
   // Unset: one for each GPU of the task's share, or one.

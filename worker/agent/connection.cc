@@ -23,8 +23,8 @@ constexpr milliseconds kLongestPause{250};
 
 class GrpcConnection : public Connection {
  public:
-  GrpcConnection(HostPort coordinator, std::string token)
-      : coordinator_(std::move(coordinator)), token_(std::move(token)), thread_([this] { Run(); }) {}
+  GrpcConnection(HostPort coordinator, Credentials credentials)
+      : coordinator_(std::move(coordinator)), credentials_(std::move(credentials)), thread_([this] { Run(); }) {}
 
   ~GrpcConnection() override {
     {
@@ -69,9 +69,9 @@ class GrpcConnection : public Connection {
   // Says whether the coordinator answered.
   bool RunStream() {
     // A new channel each time, or gRPC's own back-off and name cache would delay the return.
-    const auto stub = v1::Coordinator::NewStub(OpenChannel(coordinator_));
+    const auto stub = v1::Coordinator::NewStub(OpenChannel(coordinator_, credentials_));
     grpc::ClientContext context;
-    AddToken(context, token_);
+    AddToken(context, credentials_);
     if (!Update([&] { context_ = stopping_ ? nullptr : &context; })) return false;
     const std::unique_ptr<Stream> stream = stub->Session(&context);
     Update([&] { open_ = true; });
@@ -126,7 +126,7 @@ class GrpcConnection : public Connection {
   }
 
   const HostPort coordinator_;
-  const std::string token_;
+  const Credentials credentials_;
   const Fd wake_{eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)};
 
   std::mutex mutex_;
@@ -143,9 +143,9 @@ class GrpcConnection : public Connection {
 
 }  // namespace
 
-std::unique_ptr<Connection> Connection::Start(HostPort coordinator, std::string token) {
+std::unique_ptr<Connection> Connection::Start(HostPort coordinator, Credentials credentials) {
   ConfigureGrpc();
-  return std::make_unique<GrpcConnection>(std::move(coordinator), std::move(token));
+  return std::make_unique<GrpcConnection>(std::move(coordinator), std::move(credentials));
 }
 
 }  // namespace rollcall::agent

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/address.h"
+#include "common/token.h"
 #include "proto/session.pb.h"
 
 namespace rollcall::agent {
@@ -19,7 +20,7 @@ class Connection {
     std::string why;
   };
 
-  static std::unique_ptr<Connection> Start(HostPort coordinator, std::string token);
+  static std::unique_ptr<Connection> Start(HostPort coordinator, Credentials credentials);
   // Gives queued messages a moment to leave.
   virtual ~Connection() = default;
 

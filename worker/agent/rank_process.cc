@@ -47,6 +47,7 @@ v1::Progress ToProto(const Progress& progress, uint64_t version) {
   message.set_samples_per_second(progress.samples_per_second);
   message.set_compute_seconds(progress.compute_seconds);
   message.set_longest_recent_step_seconds(progress.longest_recent_step_seconds);
+  message.set_step_seconds(progress.step_seconds);
   message.set_agreed_step(progress.agreed_step);
   message.set_stop_checks(progress.stop_checks);
   const uint64_t kept = std::min<uint64_t>(progress.started, Progress::kRingSize);

@@ -31,7 +31,7 @@ constexpr milliseconds kForever = std::chrono::hours(24 * 365);
 constexpr milliseconds kPairTimeout = std::chrono::seconds(4);
 // Gloo's algorithms use slots whose top byte is small.
 constexpr uint64_t kUnusedSlot = uint64_t{0x7F} << 56;
-constexpr size_t kSegmentBytes = 1 << 20;
+constexpr size_t kSegmentBytes = 512 << 10;
 
 // Gloo cannot cancel an algorithm, and a failed pair does not wake a transfer that is under way.
 // This context hands the algorithms buffers whose waits can be made to throw.
@@ -208,7 +208,7 @@ class GlooCommunicator : public Communicator {
         case DataType::kFloat64: SetReduction<double>(options, buffer, reduction); break;
       }
       options.setTag(TagOf(buffer, static_cast<int>(reduction)));
-      options.setMaxSegmentSize(ParseInteger(Variable("SEG")).value_or(kSegmentBytes));
+      options.setMaxSegmentSize(kSegmentBytes);
       gloo::allreduce(options);
     });
   }

@@ -7,3 +7,12 @@ add_library(rank STATIC
 target_link_libraries(rank
   PUBLIC common collective checkpoint progress_page
   PRIVATE absl::symbolize nlohmann_json::nlohmann_json PkgConfig::xxhash)
+
+# The same code, for users. It exports only what include/rollcall declares.
+add_library(library SHARED $<TARGET_OBJECTS:rank>)
+add_library(rollcall::rollcall ALIAS library)
+set_target_properties(library PROPERTIES OUTPUT_NAME rollcall EXPORT_NAME rollcall SOVERSION 0)
+target_link_libraries(library PUBLIC absl::status absl::statusor absl::time PRIVATE rank)
+target_link_options(library PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/library.map)
+target_include_directories(library INTERFACE $<INSTALL_INTERFACE:include>)
+target_compile_features(library PUBLIC cxx_std_20)

@@ -33,6 +33,7 @@ struct Progress {
   double samples_per_second = 0;
   double compute_seconds = 0;
   double longest_recent_step_seconds = 0;
+  double step_seconds = 0;
   std::array<char, 32> phase{};
   // The numbers of the last collective started and completed. Number n is at n % kRingSize.
   uint64_t started = 0;

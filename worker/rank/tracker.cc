@@ -41,9 +41,9 @@ void Tracker::EndStep(uint64_t step, double loss, uint64_t samples) {
   if (fresh || timed_steps_ % kStepsInStretch == 0) longest_ = {0, fresh ? 0 : longest_[0]};
   longest_[0] = std::max(longest_[0], seconds);
   const double weight = fresh ? 1 : kSmoothing;
-  step_seconds_ += weight * (seconds - step_seconds_);
+  const double usual = progress_.step_seconds += weight * (seconds - progress_.step_seconds);
   progress_.compute_seconds += weight * (compute - progress_.compute_seconds);
-  progress_.samples_per_second = step_seconds_ > 0 ? static_cast<double>(samples) / step_seconds_ : 0;
+  progress_.samples_per_second = usual > 0 ? static_cast<double>(samples) / usual : 0;
   progress_.longest_recent_step_seconds = std::max(longest_[0], longest_[1]);
   progress_.step = step;
   progress_.loss = loss;

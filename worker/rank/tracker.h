@@ -40,7 +40,7 @@ class Tracker {
   uint64_t timed_steps_ = 0;
   // The longest step of the current stretch of steps, and of the one before.
   std::array<double, 2> longest_{};
-  double step_seconds_ = 0;
+
   Instant step_start_;
   Instant phase_start_;
   Instant collective_start_;

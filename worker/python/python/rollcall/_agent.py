@@ -22,7 +22,7 @@ PAGE_VERSION = 1
 class Page:
     """Writes the start of `Progress` in worker/rank/progress_page.h, one thread at a time."""
 
-    _FIELDS = struct.Struct("=4Q5d32s")
+    _FIELDS = struct.Struct("=4Q6d32s")
 
     def __init__(self, path: str) -> None:
         with open(path, "r+b") as file:

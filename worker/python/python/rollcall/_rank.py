@@ -45,10 +45,10 @@ class Rank:
         if explicit and not self._explicit:
             self._explicit, self.steps = True, 0
         now = time.monotonic()
-        self._step_seconds, self._stepped_at = now - self._stepped_at, now
-        if self.steps > 0 and self._step_seconds > 0:
-            rate = samples / self._step_seconds
-            self._rate += (rate - self._rate) * (0.1 if self.steps > 1 else 1)
+        took, self._stepped_at = now - self._stepped_at, now
+        if self.steps > 0 and took > 0:
+            self._step_seconds += (took - self._step_seconds) * (0.1 if self.steps > 1 else 1)
+            self._rate = samples / self._step_seconds
         self._loss = self._loss if loss is None else loss
         self.publish(steps=1)
 
@@ -75,7 +75,8 @@ class Rank:
             # A stall is told after four times this, so after twice the longest pause yet.
             longest = self._longest_gap / 2
             counts = (self._generation, self.steps, 0, self._stop_checks)
-            self.page.write(*counts, budget, self._loss, self._rate, 0, longest, name.encode())
+            times = (0, longest, self._step_seconds)
+            self.page.write(*counts, budget, self._loss, self._rate, *times, name.encode())
 
     def _reclaim_link(self) -> None:
         """Another interpreter of the same shell script may have taken this one's place."""

@@ -1,0 +1,10 @@
+set(assets "")
+foreach(name index.html page.css page.js)
+  file(READ ${name} text)
+  string(APPEND assets "{\"${name}\", R\"asset(${text})asset\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
+endforeach()
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/web_assets.inc CONTENT "@assets@" @ONLY)
+
+add_library(web STATIC metrics.cc page_data.cc web_server.cc)
+target_link_libraries(web PUBLIC common proto PRIVATE PkgConfig::httplib PkgConfig::prometheus)

@@ -1,0 +1,196 @@
+#include "coordinator/web/web_server.h"
+
+#include <httplib.h>
+#include <unistd.h>
+
+#include <future>
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/signals.h"
+#include "common/status.h"
+
+namespace rollcall::coordinator {
+namespace {
+
+constexpr size_t kMostSamples = 600;
+constexpr size_t kThreads = 8;
+constexpr absl::Duration kFreshFor = absl::Milliseconds(500);
+constexpr std::chrono::seconds kPatience(2);
+
+const std::map<std::string, std::string>& Assets() {
+  static const auto* const assets = new std::map<std::string, std::string>{
+#include "web_assets.inc"
+  };
+  return *assets;
+}
+
+// What the core's thread and the serving threads share.
+struct Board {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::shared_ptr<const v1::JobStatus> status;
+  Instant posted;
+  bool wanted = false;
+  std::optional<Instant> page_asked;
+  std::deque<Sample> samples;
+  Instant refused;
+
+  // The core's thread may be stalled, and then the last status must do.
+  std::shared_ptr<const v1::JobStatus> Fresh() {
+    std::unique_lock lock(mutex);
+    wanted = wanted || !status || Instant::Now() - posted > kFreshFor;
+    changed.wait_for(lock, kPatience, [&] { return !wanted; });
+    return status ? status : std::make_shared<v1::JobStatus>();
+  }
+};
+
+// A site whose name has been pointed at 127.0.0.1 still sends that name.
+bool NamesLoopback(const httplib::Request& request) {
+  const std::string host = request.get_header_value("Host");
+  const absl::StatusOr<HostPort> with_port = ParseHostPort(host);
+  return IsLoopbackHost((with_port.ok() ? with_port : ParseHostPort(host + ":80")).value_or(HostPort()).host);
+}
+
+void Guard(httplib::Server& server, Board& board, bool loopback, const Credentials& credentials) {
+  server.set_pre_routing_handler([&board, loopback, credentials](const httplib::Request& request, httplib::Response& response) {
+    const bool is_asset = Assets().contains(request.path.substr(std::min<size_t>(request.path.size(), 1)));
+    if (request.method != "GET" && request.method != "HEAD") {
+      response.status = 405;
+    } else if (loopback && !NamesLoopback(request)) {
+      response.status = 403;
+      response.set_content("This page answers only to localhost.\n", "text/plain");
+    } else if (loopback || credentials.tls || is_asset ||
+               TokensMatch(request.get_header_value("Authorization"), "Bearer " + credentials.token)) {
+      return httplib::Server::HandlerResponse::Unhandled;
+    } else {
+      const std::string why = fmt::format("the bearer token is missing or wrong; {}", kHowToShareToken);
+      response.status = 401;
+      response.set_header("WWW-Authenticate", "Bearer");
+      // The page holds no data, and asks for the token.
+      request.path == "/" ? response.set_content(Assets().at("index.html"), "text/html") : response.set_content(why + "\n", "text/plain");
+      const std::lock_guard lock(board.mutex);
+      if (Instant::Now() - board.refused > absl::Seconds(10)) {
+        board.refused = Instant::Now();
+        Log(LogLevel::kWarning, fmt::format("turned away an HTTP client at {}: {}", request.remote_addr, why));
+      }
+    }
+    return httplib::Server::HandlerResponse::Handled;
+  });
+}
+
+void Route(httplib::Server& server, Board& board) {
+  for (const auto& [name, text] : Assets()) {
+    const std::string type = name.ends_with(".js") ? "text/javascript" : name.ends_with(".css") ? "text/css" : "text/html";
+    server.Get(name == "index.html" ? "/" : "/" + name,
+               [&body = text, type](const auto&, httplib::Response& response) { response.set_content(body, type + "; charset=utf-8"); });
+  }
+  server.Get("/metrics", [&](const auto&, httplib::Response& response) {
+    response.set_content(Metrics(*board.Fresh()), "text/plain; version=0.0.4");
+  });
+  server.Get("/page.json", [&](const auto&, httplib::Response& response) {
+    const std::shared_ptr<const v1::JobStatus> status = board.Fresh();
+    std::unique_lock lock(board.mutex);
+    board.page_asked = Instant::Now();
+    const std::deque<Sample> samples = board.samples;
+    lock.unlock();
+    // With a parameter, the type is not one that the library would spend the core's time to compress.
+    response.set_content(PageData(*status, samples), "application/json; charset=utf-8");
+  });
+}
+
+void Configure(httplib::Server& server) {
+  server.new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
+  // The library's default would let two jobs share the port.
+  server.set_socket_options([](int fd) {
+    const int yes = 1;
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+  });
+  server.set_read_timeout(kPatience).set_write_timeout(kPatience).set_keep_alive_timeout(1).set_keep_alive_max_count(1).set_payload_max_length(0);
+  server.set_default_headers({{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'"},
+                              {"Cross-Origin-Resource-Policy", "same-origin"},
+                              {"X-Content-Type-Options", "nosniff"},
+                              {"Cache-Control", "no-store"}});
+}
+
+class HttpServer : public WebServer {
+ public:
+  absl::Status Start(const HostPort& address, const Credentials& credentials) {
+    const bool loopback = IsLoopbackHost(address.host);
+    const std::optional<Credentials::Tls> tls = loopback ? std::nullopt : credentials.tls;
+    const bool everywhere = address.host == "0.0.0.0" || address.host == "::";
+    link_ = fmt::format("http{}://{}/", tls ? "s" : "", HostPort{everywhere ? OwnHostName() : address.host, address.port}.ToString());
+    auto bound = std::make_shared<std::promise<bool>>();
+    QuietThread([=, board = board_] {
+      // The library cannot use a descriptor above 1023, and agents may take them all. So these
+      // threads get a table of their own, which slow clients also cannot fill for the agents.
+      close_range(STDERR_FILENO + 1, ~0U, CLOSE_RANGE_UNSHARE);
+      const std::unique_ptr<httplib::Server> server =
+          tls ? std::make_unique<httplib::SSLServer>(tls->certificate.path.c_str(), tls->key.path.c_str(), tls->authority.path.c_str())
+              : std::make_unique<httplib::Server>();
+      Configure(*server);
+      Guard(*server, *board, loopback, credentials);
+      Route(*server, *board);
+      const bool listening = server->bind_to_port(address.host == "localhost" ? "127.0.0.1" : address.host, address.port);
+      bound->set_value(listening);
+      if (listening) server->listen_after_bind();
+    }).detach();
+    if (bound->get_future().get()) return absl::OkStatus();
+    return Failed("cannot serve the page on {}; is the port in use? --http picks another", address.ToString());
+  }
+
+  std::string link() const override { return link_; }
+
+  void Serve(const std::function<v1::JobStatus()>& status) override {
+    std::unique_lock lock(board_->mutex);
+    if (!board_->wanted) return;
+    lock.unlock();
+    Post(status());
+  }
+
+  void Record(const Sample& sample) override {
+    if (++offered_ % stride_ != 0) return;
+    const std::lock_guard lock(board_->mutex);
+    std::deque<Sample>& samples = board_->samples;
+    samples.push_back(sample);
+    if (samples.size() < kMostSamples) return;
+    for (size_t i = 0; i < kMostSamples / 2; ++i) samples[i] = samples[2 * i];
+    samples.resize(kMostSamples / 2);
+    stride_ *= 2;
+  }
+
+  void Finish(const std::function<v1::JobStatus()>& status) override {
+    std::unique_lock lock(board_->mutex);
+    if (!board_->page_asked || Instant::Now() - *board_->page_asked > absl::FromChrono(kPatience)) return;
+    lock.unlock();
+    for (const Instant start = Instant::Now(); Instant::Now() - start < absl::FromChrono(kPatience);) {
+      Post(status());
+      std::this_thread::sleep_for(absl::ToChronoMilliseconds(kFreshFor / 2));
+    }
+  }
+
+ private:
+  void Post(v1::JobStatus status) {
+    auto shared = std::make_shared<const v1::JobStatus>(std::move(status));
+    const std::lock_guard lock(board_->mutex);
+    board_->status.swap(shared);
+    board_->posted = Instant::Now();
+    board_->wanted = false;
+    board_->changed.notify_all();
+  }
+
+  const std::shared_ptr<Board> board_ = std::make_shared<Board>();
+  std::string link_;
+  uint64_t offered_ = 0;
+  uint64_t stride_ = 1;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<WebServer>> WebServer::Start(const HostPort& address, const Credentials& credentials) {
+  auto server = std::make_unique<HttpServer>();
+  RETURN_IF_ERROR(server->Start(address, credentials));
+  return server;
+}
+
+}  // namespace rollcall::coordinator

@@ -1,0 +1,30 @@
+// Serves the page and the metrics from threads of its own, so that no client can hold up the core.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <functional>
+#include <memory>
+
+#include "common/address.h"
+#include "common/token.h"
+#include "coordinator/web/views.h"
+
+namespace rollcall::coordinator {
+
+class WebServer {
+ public:
+  // On loopback it needs no credential. Its threads run until the process ends.
+  static absl::StatusOr<std::unique_ptr<WebServer>> Start(const HostPort& address, const Credentials& credentials);
+  virtual ~WebServer() = default;
+
+  virtual std::string link() const = 0;
+
+  // These are for the core's thread. `status` is called only if a client is waiting for it.
+  virtual void Serve(const std::function<v1::JobStatus()>& status) = 0;
+  virtual void Record(const Sample& sample) = 0;
+  // Gives a page that is open the time to show how the job ended.
+  virtual void Finish(const std::function<v1::JobStatus()>& status) = 0;
+};
+
+}  // namespace rollcall::coordinator

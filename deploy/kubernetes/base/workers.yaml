@@ -1,0 +1,48 @@
+apiVersion: batch/v1
+kind: Job
+metadata: {name: rollcall-worker}
+spec:
+  completionMode: Indexed
+  completions: 3
+  parallelism: 3
+  backoffLimit: 60
+  podFailurePolicy:
+    rules:
+      - {action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}
+      - {action: FailJob, onExitCodes: {operator: In, values: [1, 2]}}
+      - {action: Count, onExitCodes: {operator: In, values: [75]}}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: rollcall, app.kubernetes.io/component: worker}
+    spec:
+      subdomain: rollcall
+      restartPolicy: Never
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      # Longer than --stop-timeout, so that the ranks can save.
+      terminationGracePeriodSeconds: 60
+      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        # It has no probe: the coordinator watches it, and knows a slow worker from a dead one.
+        - name: worker
+          image: rollcall
+          command: [rollcall, worker, --cluster=/config/cluster.yaml, "--task=worker:$(INDEX)", --]
+          args: [rollcall-train, --checkpoint-dir, /work/checkpoints]
+          workingDir: /work
+          env:
+            - name: INDEX
+              valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+            - {name: ROLLCALL_TOKEN, valueFrom: {secretKeyRef: {name: rollcall-token, key: token}}}
+          resources:
+            requests: {cpu: "2", memory: 4Gi}
+            limits: {nvidia.com/gpu: 1}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts:
+            - {name: config, mountPath: /config}
+            - {name: shm, mountPath: /dev/shm}
+            - {name: work, mountPath: /work}
+      volumes:
+        - {name: config, configMap: {name: rollcall-cluster}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
+        # Use a volume claim for checkpoints that outlast the pods.
+        - {name: work, emptyDir: {}}

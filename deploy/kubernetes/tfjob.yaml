@@ -1,0 +1,29 @@
+# First: kubectl create secret generic rollcall-token --from-literal=token="$(head -c 24 /dev/urandom | base64)"
+# The operator sets TF_CONFIG, and worker 0 runs the coordinator too.
+apiVersion: kubeflow.org/v1
+kind: TFJob
+metadata: {name: rollcall}
+spec:
+  successPolicy: AllWorkers
+  tfReplicaSpecs:
+    Worker:
+      replicas: 3
+      restartPolicy: ExitCode
+      template:
+        spec:
+          enableServiceLinks: false
+          terminationGracePeriodSeconds: 60
+          securityContext: {runAsNonRoot: true, runAsUser: 10001}
+          containers:
+            - name: tensorflow
+              image: rollcall:0.1.0
+              command: [rollcall, run, --]
+              args: [rollcall-train]
+              env:
+                - {name: ROLLCALL_TOKEN, valueFrom: {secretKeyRef: {name: rollcall-token, key: token}}}
+              resources:
+                limits: {nvidia.com/gpu: 1}
+              volumeMounts:
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}

@@ -1,0 +1,26 @@
+groups:
+  - name: rollcall
+    rules:
+      - alert: RollcallJobStalled
+        expr: rollcall_open_incidents{kind=~"rank_stuck|rank_frozen|transport_hang|collective_mismatch|stall"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "The job makes no progress ({{ $labels.kind }}); 'rollcall status' names the rank."}
+      - alert: RollcallJobNotRunning
+        expr: rollcall_job_state{state=~"waiting|recovering"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The job has been {{ $labels.state }} for five minutes."}
+      - alert: RollcallCheckpointsFail
+        expr: rollcall_open_incidents{kind="checkpoint_failed"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Training goes on, but checkpoints are not being saved or pruned."}
+      - alert: RollcallRestartsNearlyUsed
+        expr: rollcall_restarts_total >= 0.8 * (rollcall_max_restarts > 0)
+        labels: {severity: warning}
+        annotations: {summary: "Most of the budget of restarts is used."}
+      - alert: RollcallTimeLost
+        expr: rate(rollcall_lost_seconds_total[1h]) > 0.1
+        labels: {severity: warning}
+        annotations: {summary: "More than a tenth of the last hour was lost to faults."}

@@ -1,0 +1,71 @@
+"""Each package, installed elsewhere and with the checkout out of sight."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import BUILD, ROOT, SMALL
+
+pytestmark = [pytest.mark.usefixtures("root"), pytest.mark.xdist_group("packages")]
+TRAIN = f"rollcall run --workers 2 -- rollcall-train {' '.join(SMALL)} --steps 20"
+RANK = "import rollcall; rollcall.step(); assert '/../lib' not in str(__import__('os').environ); "
+RANK += "assert 'rollcall' not in open('/proc/self/maps').read().replace('rollcall-progress', '')"
+
+
+@pytest.fixture(scope="module")
+def packages(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("packages")
+    subprocess.run([ROOT / "scripts/package", folder], check=True)
+    return folder
+
+
+def try_out(lab, prefix, example=False):
+    script = f'{TRAIN}; rollcall run -- {sys.executable} -c "{RANK}"'
+    if example:
+        shutil.copytree(ROOT / "examples/cpp", lab.path / "example")
+        script += f"; cmake -G Ninja -S example -B example -DCMAKE_PREFIX_PATH={prefix}; ninja -C example"
+        script += "; rollcall run --workers 2 -- example/fit_line"
+    hide = f"mount -t tmpfs none {ROOT}; "
+    output = lab.spawn("unshare", "-m", "sh", "-ec", hide + script, env={"PATH": f"{prefix}/bin:/usr/bin"}).ends()
+    assert output.count("done: 20 steps") == 2 and "finished 1 step," in output
+    assert not example or output.count("y = 3 x + 2") == 2
+
+
+def test_cmake_install(lab):
+    subprocess.run(["cmake", "--install", BUILD, "--prefix", lab.path / "prefix"], check=True)
+    try_out(lab, lab.path / "prefix", example=True)
+
+
+def test_deb(lab, packages):
+    (deb,) = packages.glob("*.deb")
+    depends = subprocess.check_output(["dpkg-deb", "--field", deb, "Depends"], text=True)
+    assert all(name in depends for name in ("libgrpc++", "libdnnl", "libgloo")) and "cuda" not in depends
+    subprocess.run(["dpkg-deb", "--extract", deb, lab.path], check=True)
+    try_out(lab, lab.path / "usr", example=True)
+
+
+def test_archive(lab, packages):
+    (archive,) = packages.glob("*.tar.gz")
+    assert archive.stat().st_size < 50e6
+    subprocess.run(["tar", "-xf", archive, "-C", lab.path], check=True)
+    (folder,) = lab.path.glob("rollcall-*")
+    try_out(lab, folder)
+
+    # In a root that holds nothing else, it can lean on no library of the system's.
+    for name in ("proc", "dev", "etc", "tmp"):
+        (folder / name).mkdir()
+    (folder / "tmp").chmod(0o1777)
+    (folder / "etc/hosts").write_text("127.0.0.1 localhost\n")
+    script = f"mount --rbind /proc {folder}/proc; mount --rbind /dev {folder}/dev; "
+    script += f"exec /usr/sbin/chroot --userspec=12345:12345 {folder} /bin/{TRAIN}"
+    bare = lab.spawn("unshare", "-m", "sh", "-ec", script, env={"HOME": "/tmp"})
+    assert bare.ends().count("done: 20 steps") == 2
+
+
+def test_wheel(lab, packages):
+    subprocess.run([sys.executable, "-m", "venv", lab.path / "env"], check=True)
+    subprocess.run([lab.path / "env/bin/pip", "install", "--no-index", *packages.glob("*.whl")], check=True)
+    try_out(lab, lab.path / "env")
+    assert os.listdir(next(lab.path.glob("env/lib/*/site-packages/rollcall"))).count("py.typed") == 1
