@@ -1,5 +1,7 @@
 #include "common/slurm.h"
 
+#include <fmt/format.h>
+
 #include <numeric>
 
 #include "common/spec_reader.h"
