@@ -29,9 +29,11 @@ void Warn(const std::string& message) { Log(LogLevel::kWarning, message); }
 std::string Summarize(const Manifest& manifest) {
   uint64_t bytes = 0;
   for (const Manifest::File& file : manifest.files) bytes += file.size;
-  return fmt::format("{}{}, {:.1f} MB, saved {}", manifest.step ? fmt::format("step {}, ", *manifest.step) : "",
-                     Count(manifest.files.size(), "file"), static_cast<double>(bytes) / 1e6,
-                     absl::FormatTime("%Y-%m-%d %H:%M:%S", absl::UnixEpoch() + absl::Seconds(manifest.time), absl::LocalTimeZone()));
+  return fmt::format(
+      "{}{}, {:.1f} MB, saved {}", manifest.step ? fmt::format("step {}, ", *manifest.step) : "",
+      Count(manifest.files.size(), "file"), static_cast<double>(bytes) / 1e6,
+      absl::FormatTime("%Y-%m-%d %H:%M:%S", absl::UnixEpoch() + absl::Seconds(manifest.time),
+                       absl::LocalTimeZone()));
 }
 
 absl::StatusOr<int> Survey(const std::string& folder, bool verify) {
@@ -40,10 +42,12 @@ absl::StatusOr<int> Survey(const std::string& folder, bool verify) {
   bool sound = !checkpoints.empty();
   if (checkpoints.empty()) Say(folder + " holds no checkpoint");
   for (const Checkpoint& entry : checkpoints) {
-    const absl::StatusOr<Manifest> manifest = verify ? checkpoint::Verify(entry) : entry.ReadManifest();
+    const absl::StatusOr<Manifest> manifest =
+        verify ? checkpoint::Verify(entry) : entry.ReadManifest();
     sound = sound && manifest.ok();
-    Say(fmt::format("{}  {}", entry.path, !manifest.ok() ? "unusable: " + Message(manifest.status())
-                                                         : (verify ? "ok: " : "") + Summarize(*manifest)));
+    Say(fmt::format("{}  {}", entry.path,
+                    !manifest.ok() ? "unusable: " + Message(manifest.status())
+                                   : (verify ? "ok: " : "") + Summarize(*manifest)));
   }
   return verify && !sound ? kExitFailed : kExitDone;
 }
@@ -51,14 +55,17 @@ absl::StatusOr<int> Survey(const std::string& folder, bool verify) {
 absl::Status Publish(const std::string& source, const std::string& folder, size_t keep) {
   ASSIGN_OR_RETURN(const Checkpoint saved, checkpoint::Put(source, folder));
   Say(fmt::format("stored {} as {}", source, saved.path));
-  if (const absl::Status pruned = checkpoint::Prune(folder, saved, keep); !pruned.ok()) Warn(Message(pruned));
+  if (const absl::Status pruned = checkpoint::Prune(folder, saved, keep); !pruned.ok())
+    Warn(Message(pruned));
   return absl::OkStatus();
 }
 
 // After a signal it waits for the folder to settle once more, since the job may be saving too.
-absl::StatusOr<int> Watch(const std::string& source, const std::string& folder, size_t keep, absl::Duration settle) {
+absl::StatusOr<int> Watch(const std::string& source, const std::string& folder, size_t keep,
+                          absl::Duration settle) {
   ASSIGN_OR_RETURN(SignalReader signals, SignalReader::Open({SIGINT, SIGTERM, SIGHUP}));
-  Say(fmt::format("watching {}, to store it whenever it has not changed for {}", source, Describe(settle)));
+  Say(fmt::format("watching {}, to store it whenever it has not changed for {}", source,
+                  Describe(settle)));
   std::string published;
   std::string seen;
   Instant since = Instant::Now();
@@ -84,16 +91,19 @@ absl::StatusOr<int> Run(Arguments& arguments) {
   const std::vector<std::string>& words = arguments.operands;
   const std::string& verb = words[0];
   const bool watch = arguments.Switch("watch");
-  const auto keep = static_cast<size_t>(arguments.Integer("keep", 1, INT32_MAX).value_or(checkpoint::kCheckpointsKept));
+  const auto keep = static_cast<size_t>(
+      arguments.Integer("keep", 1, INT32_MAX).value_or(checkpoint::kCheckpointsKept));
   const absl::Duration settle = arguments.Duration("settle").value_or(kDefaultSettle);
   RETURN_IF_ERROR(arguments.status());
-  if ((verb == "list" || verb == "verify") && words.size() == 2) return Survey(words[1], verb == "verify");
+  if ((verb == "list" || verb == "verify") && words.size() == 2)
+    return Survey(words[1], verb == "verify");
   if (verb == "put" && words.size() == 3) {
     if (watch) return Watch(words[1], words[2], keep, settle);
     RETURN_IF_ERROR(Publish(words[1], words[2], keep));
     return kExitDone;
   }
-  if (verb != "get" || words.size() != 3) return BadInput("expected list DIR, verify DIR, put SOURCE DIR or get DIR DEST");
+  if (verb != "get" || words.size() != 3)
+    return BadInput("expected list DIR, verify DIR, put SOURCE DIR or get DIR DEST");
   ASSIGN_OR_RETURN(const Checkpoint fetched, checkpoint::Get(words[1], words[2], Warn));
   Say(fmt::format("fetched {} into {}", fetched.path, words[2]));
   return kExitDone;
@@ -108,8 +118,9 @@ Command CheckpointCommand() {
                      {"settle", "D", "With --watch: how long it must not have changed (2s)"},
                      {"keep", "N", "With put: how many checkpoints to keep (3)"}},
            .operands = {"list|verify|put|get", "FOLDER", "[FOLDER]"},
-           .examples = "rollcall checkpoint list DIR\nrollcall checkpoint verify DIR\n"
-                       "rollcall checkpoint put SOURCE DIR [--watch]\nrollcall checkpoint get DIR DEST"},
+           .examples =
+               "rollcall checkpoint list DIR\nrollcall checkpoint verify DIR\n"
+               "rollcall checkpoint put SOURCE DIR [--watch]\nrollcall checkpoint get DIR DEST"},
           Run};
 }
 

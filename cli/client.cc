@@ -22,7 +22,8 @@ absl::StatusOr<HostPort> FindAddress(Arguments& arguments, const std::string& jo
   RETURN_IF_ERROR(arguments.status());
   if (given) return *given;
   std::vector<RunningJob> running = RunningJobs();
-  std::erase_if(running, [&](const RunningJob& other) { return !job.empty() && other.name != job; });
+  std::erase_if(running,
+                [&](const RunningJob& other) { return !job.empty() && other.name != job; });
   if (!job.empty() && running.size() == 1) return running[0].address;
   ASSIGN_OR_RETURN(const std::optional<ClusterSpec> spec, LoadSpec(arguments.Text("cluster")));
   if (spec) return spec->CoordinatorAddress();
@@ -30,7 +31,8 @@ absl::StatusOr<HostPort> FindAddress(Arguments& arguments, const std::string& jo
   if (running.size() == 1) return running[0].address;
   std::string choices;
   for (const RunningJob& other : running) {
-    choices += fmt::format("\n  --job {}  or  --coordinator {}", other.name, other.address.ToString());
+    choices +=
+        fmt::format("\n  --job {}  or  --coordinator {}", other.name, other.address.ToString());
   }
   return BadInput("{} jobs are running on this machine; choose one:{}", running.size(), choices);
 }
@@ -38,19 +40,30 @@ absl::StatusOr<HostPort> FindAddress(Arguments& arguments, const std::string& jo
 class GrpcClient : public Client {
  public:
   GrpcClient(HostPort address, std::string job, Arguments& arguments)
-      : address_(std::move(address)), job_(std::move(job)), state_dir_(arguments.Text("state-dir")),
-        following_(arguments.Switch("watch") || arguments.Switch("follow")), credentials_(ReadCredentials(arguments)) {}
+      : address_(std::move(address)),
+        job_(std::move(job)),
+        state_dir_(arguments.Text("state-dir")),
+        following_(arguments.Switch("watch") || arguments.Switch("follow")),
+        credentials_(ReadCredentials(arguments)) {}
 
-  absl::StatusOr<v1::JobStatus> GetStatus() override { return Look(&Stub::GetStatus, &RecordedJob::status); }
-  absl::StatusOr<v1::EventsReply> ListEvents() override { return Look(&Stub::ListEvents, &RecordedJob::events); }
+  absl::StatusOr<v1::JobStatus> GetStatus() override {
+    return Look(&Stub::GetStatus, &RecordedJob::status);
+  }
+  absl::StatusOr<v1::EventsReply> ListEvents() override {
+    return Look(&Stub::ListEvents, &RecordedJob::events);
+  }
   absl::StatusOr<v1::StacksReply> GetStacks(bool refresh) override {
     v1::StacksRequest request;
     request.set_refresh(refresh);
     return Call(&Stub::GetStacks, request);
   }
   absl::StatusOr<v1::ControlReply> Stop() override { return Call(&Stub::StopJob); }
-  absl::StatusOr<v1::ControlReply> Drain(const std::string& task) override { return Call(&Stub::DrainTask, About(task)); }
-  absl::StatusOr<v1::ControlReply> Resume(const std::string& task) override { return Call(&Stub::ResumeTask, About(task)); }
+  absl::StatusOr<v1::ControlReply> Drain(const std::string& task) override {
+    return Call(&Stub::DrainTask, About(task));
+  }
+  absl::StatusOr<v1::ControlReply> Resume(const std::string& task) override {
+    return Call(&Stub::ResumeTask, About(task));
+  }
 
  private:
   static v1::TaskRequest About(const std::string& task) {
@@ -60,7 +73,9 @@ class GrpcClient : public Client {
   }
 
   template <typename Request, typename Reply>
-  absl::StatusOr<Reply> Look(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Reply*), Reply RecordedJob::*part) {
+  absl::StatusOr<Reply> Look(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                          Reply*),
+                             Reply RecordedJob::*part) {
     Request request;
     request.set_following(following_);
     if (state_dir_.empty()) return Call(method, request);
@@ -73,7 +88,8 @@ class GrpcClient : public Client {
   }
 
   template <typename Request, typename Reply>
-  absl::StatusOr<Reply> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Reply*),
+  absl::StatusOr<Reply> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                          Reply*),
                              Request request = {}) {
     const Credentials credentials = credentials_.value_or(Credentials());
     if (!stub_) stub_ = v1::Coordinator::NewStub(OpenChannel(address_, credentials));
@@ -92,11 +108,13 @@ class GrpcClient : public Client {
         RETURN_IF_ERROR(credentials_.status());
         [[fallthrough]];
       case grpc::StatusCode::FAILED_PRECONDITION:
-        return absl::FailedPreconditionError(
-            fmt::format("the coordinator at {} refused: {}", address_.ToString(), status.error_message()));
+        return absl::FailedPreconditionError(fmt::format(
+            "the coordinator at {} refused: {}", address_.ToString(), status.error_message()));
       default:
-        return Failed("no coordinator answers at {}: {}. If the job runs elsewhere, give --coordinator HOST:PORT",
-                      address_.ToString(), DescribeFailure(status));
+        return Failed(
+            "no coordinator answers at {}: {}. If the job runs elsewhere, give --coordinator "
+            "HOST:PORT",
+            address_.ToString(), DescribeFailure(status));
     }
   }
 
@@ -112,16 +130,19 @@ class GrpcClient : public Client {
 }  // namespace
 
 std::vector<Flag> ClientFlags() {
-  return Merge({{"coordinator", "HOST:PORT", "The coordinator (the spec's, or that of your job on this machine)"},
-          {"job", "NAME", "Which of your jobs on this machine"},
-          {"cluster", "FILE", "A cluster spec to find the coordinator by ($TF_CONFIG)"}}, CredentialFlags());
+  return Merge({{"coordinator", "HOST:PORT",
+                 "The coordinator (the spec's, or that of your job on this machine)"},
+                {"job", "NAME", "Which of your jobs on this machine"},
+                {"cluster", "FILE", "A cluster spec to find the coordinator by ($TF_CONFIG)"}},
+               CredentialFlags());
 }
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Find(Arguments& arguments) {
   const std::string job = JobName(arguments);
   ASSIGN_OR_RETURN(const HostPort address, FindAddress(arguments, job));
   ConfigureGrpc();
-  if (arguments.Has("tls-cert") || arguments.Has("tls-key") || arguments.Has("tls-ca")) RETURN_IF_ERROR(ReadCredentials(arguments).status());
+  if (arguments.Has("tls-cert") || arguments.Has("tls-key") || arguments.Has("tls-ca"))
+    RETURN_IF_ERROR(ReadCredentials(arguments).status());
   return std::make_unique<GrpcClient>(address, job, arguments);
 }
 

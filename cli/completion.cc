@@ -22,7 +22,8 @@ complete -o default -F _rollcall rollcall
 
 absl::StatusOr<int> PrintScript(Arguments& arguments) {
   const std::string& shell = arguments.operands[0];
-  if (shell != "bash" && shell != "zsh") return BadInput("there is completion for bash and zsh, not for '{}'", shell);
+  if (shell != "bash" && shell != "zsh")
+    return BadInput("there is completion for bash and zsh, not for '{}'", shell);
   std::vector<std::string> names;
   std::string cases;
   for (const Command& command : AllCommands()) {
@@ -39,7 +40,9 @@ absl::StatusOr<int> PrintScript(Arguments& arguments) {
 }  // namespace
 
 Command CompletionCommand() {
-  return {{.name = "completion", .summary = "Print the script for a shell's completion", .operands = {"bash|zsh"},
+  return {{.name = "completion",
+           .summary = "Print the script for a shell's completion",
+           .operands = {"bash|zsh"},
            .examples = "source <(rollcall completion bash)"},
           PrintScript};
 }

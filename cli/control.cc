@@ -15,7 +15,10 @@ absl::StatusOr<int> Tell(const absl::StatusOr<v1::ControlReply>& reply) {
 
 Command TaskCommand(const std::string& name, const std::string& summary,
                     absl::StatusOr<v1::ControlReply> (Client::*call)(const std::string&)) {
-  return {{.name = name, .summary = summary, .flags = ClientFlags(), .operands = {"TASK"},
+  return {{.name = name,
+           .summary = summary,
+           .flags = ClientFlags(),
+           .operands = {"TASK"},
            .examples = fmt::format("rollcall {} worker:1", name)},
           [call](Arguments& arguments) -> absl::StatusOr<int> {
             ASSIGN_OR_RETURN(const TaskName task, ParseTaskName(arguments.operands[0]));
@@ -27,7 +30,9 @@ Command TaskCommand(const std::string& name, const std::string& summary,
 }  // namespace
 
 Command StopCommand() {
-  return {{.name = "stop", .summary = "Make the ranks agree on a step, save and exit", .flags = ClientFlags(),
+  return {{.name = "stop",
+           .summary = "Make the ranks agree on a step, save and exit",
+           .flags = ClientFlags(),
            .examples = "rollcall stop --job resnet"},
           [](Arguments& arguments) -> absl::StatusOr<int> {
             ASSIGN_OR_RETURN(const std::unique_ptr<Client> client, Client::Find(arguments));
@@ -35,8 +40,13 @@ Command StopCommand() {
           }};
 }
 
-Command DrainCommand() { return TaskCommand("drain", "Take a task out of the group, if --min-tasks allows", &Client::Drain); }
+Command DrainCommand() {
+  return TaskCommand("drain", "Take a task out of the group, if --min-tasks allows",
+                     &Client::Drain);
+}
 
-Command ResumeCommand() { return TaskCommand("resume", "Let a drained task back in", &Client::Resume); }
+Command ResumeCommand() {
+  return TaskCommand("resume", "Let a drained task back in", &Client::Resume);
+}
 
 }  // namespace rollcall::cli

@@ -7,23 +7,28 @@
 namespace rollcall::cli {
 
 std::vector<Flag> CoordinatorFlags() {
-  return Merge({{"cluster", "FILE", "The cluster spec ($TF_CONFIG)"},
-          {"job", "NAME", "The job's name, which its workers must share (default)"},
-          {"listen", "HOST:PORT", "Where the coordinator listens (the spec's coordinator, or port 7650)"},
-          {"state-dir", "DIR", "Keep the job's record, events and incidents here"},
-          {"max-restarts", "N", "Restart budget (10 for resident ranks, 0 for other commands)"},
-          {"min-tasks", "N", "Go on with as few tasks as this (all)"},
-          {"join-timeout", "D", "How long to wait for a task or a coordinator (10m)"},
-          {"heartbeat-timeout", "D", "Silence after which a task is suspect (5s)"},
-          {"hang-timeout", "D", "Stall after which to act (learned for resident ranks, else off)"},
-          {"stop-timeout", "D", "How long ranks have to stop before they are killed (30s)"},
-          {"http", "HOST:PORT", "Where the page and /metrics are served (localhost:7651)"},
-          {"log-format", "text|json", "The form of Rollcall's own log lines (text)"}}, CredentialFlags());
+  return Merge(
+      {{"cluster", "FILE", "The cluster spec ($TF_CONFIG)"},
+       {"job", "NAME", "The job's name, which its workers must share (default)"},
+       {"listen", "HOST:PORT",
+        "Where the coordinator listens (the spec's coordinator, or port 7650)"},
+       {"state-dir", "DIR", "Keep the job's record, events and incidents here"},
+       {"max-restarts", "N", "Restart budget (10 for resident ranks, 0 for other commands)"},
+       {"min-tasks", "N", "Go on with as few tasks as this (all)"},
+       {"join-timeout", "D", "How long to wait for a task or a coordinator (10m)"},
+       {"heartbeat-timeout", "D", "Silence after which a task is suspect (5s)"},
+       {"hang-timeout", "D", "Stall after which to act (learned for resident ranks, else off)"},
+       {"stop-timeout", "D", "How long ranks have to stop before they are killed (30s)"},
+       {"http", "HOST:PORT", "Where the page and /metrics are served (localhost:7651)"},
+       {"log-format", "text|json", "The form of Rollcall's own log lines (text)"}},
+      CredentialFlags());
 }
 
-absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& arguments, const ClusterSpec& spec) {
+absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& arguments,
+                                                                 const ClusterSpec& spec) {
   coordinator::ServeOptions options{.listen = arguments.Read("listen", ParseHostPort),
-                                    .http = arguments.Read("http", ParseHostPort), .state_dir = arguments.Text("state-dir")};
+                                    .http = arguments.Read("http", ParseHostPort),
+                                    .state_dir = arguments.Text("state-dir")};
   coordinator::Options& core = options.core;
   core.spec = spec;
   if (const std::string job = JobName(arguments); !job.empty()) core.job = job;
@@ -34,7 +39,8 @@ absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& argu
   core.hang_timeout = arguments.Duration("hang-timeout");
   core.stop_timeout = arguments.Duration("stop-timeout").value_or(core.stop_timeout);
   if (core.heartbeat_timeout == absl::InfiniteDuration()) {
-    arguments.Refuse("heartbeat-timeout", "it cannot be off, since a regroup waits that long for a lost task");
+    arguments.Refuse("heartbeat-timeout",
+                     "it cannot be off, since a regroup waits that long for a lost task");
   }
   RETURN_IF_ERROR(arguments.status());
   ASSIGN_OR_RETURN(options.credentials, ReadCredentials(arguments));
@@ -48,9 +54,12 @@ Command CoordinatorCommand() {
            .examples = "rollcall coordinator --cluster configs/localhost.json --state-dir state"},
           [](Arguments& arguments) -> absl::StatusOr<int> {
             SetLogName("coordinator");
-            ASSIGN_OR_RETURN(const std::optional<ClusterSpec> spec, LoadSpec(arguments.Text("cluster")));
-            if (!spec) return BadInput("there is no cluster spec: give --cluster FILE or set TF_CONFIG");
-            ASSIGN_OR_RETURN(coordinator::ServeOptions options, ReadCoordinatorOptions(arguments, *spec));
+            ASSIGN_OR_RETURN(const std::optional<ClusterSpec> spec,
+                             LoadSpec(arguments.Text("cluster")));
+            if (!spec)
+              return BadInput("there is no cluster spec: give --cluster FILE or set TF_CONFIG");
+            ASSIGN_OR_RETURN(coordinator::ServeOptions options,
+                             ReadCoordinatorOptions(arguments, *spec));
             return coordinator::Serve(std::move(options));
           }};
 }

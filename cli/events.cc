@@ -50,7 +50,10 @@ absl::StatusOr<int> ShowEvents(Arguments& arguments) {
 Command EventsCommand() {
   return {{.name = "events",
            .summary = "List what has happened to a job",
-           .flags = Merge({{"json", "", "One JSON object to a line"}, {"follow", "", "Keep printing until the job ends"}, {"state-dir", "DIR", "Read a finished job from here"}}, ClientFlags()),
+           .flags = Merge({{"json", "", "One JSON object to a line"},
+                           {"follow", "", "Keep printing until the job ends"},
+                           {"state-dir", "DIR", "Read a finished job from here"}},
+                          ClientFlags()),
            .examples = "rollcall events --follow"},
           ShowEvents};
 }

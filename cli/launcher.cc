@@ -44,7 +44,8 @@ class Launcher {
     for (Instant busy = Instant::Now(); Reap() && Instant::Now() - busy < kYouth;) {
       if (Any([](const Child& child) { return child.pid != 0; })) busy = Instant::Now();
       for (const Child& child : children_) {
-        if (child.pid != 0 && child.doomed && Instant::Now() >= *child.doomed) kill(child.pid, SIGKILL);
+        if (child.pid != 0 && child.doomed && Instant::Now() >= *child.doomed)
+          kill(child.pid, SIGKILL);
       }
       pollfd readable{signals.fd(), POLLIN, 0};
       poll(&readable, 1, kTickMilliseconds);
@@ -98,7 +99,8 @@ class Launcher {
     child.pid = 0;
     if (WIFEXITED(status)) {
       child.status = WEXITSTATUS(status);
-    } else if (!child.doomed && !over_ && (!signalled_ || (child.plan->is_coordinator && AgentsAlive()))) {
+    } else if (!child.doomed && !over_ &&
+               (!signalled_ || (child.plan->is_coordinator && AgentsAlive()))) {
       if (Restart(child, WTERMSIG(status))) return;
       child.status = kExitFailed;
       return DoomAll();
@@ -106,7 +108,8 @@ class Launcher {
     if (child.status == kExitBadInput) return DoomAll();
     const bool agents_left = AgentsAlive();
     // Alone, 75 may only mean that this agent was drained or that the coordinator is to be moved.
-    over_ = over_ || child.status == kExitDone || (child.plan->is_coordinator && child.status == kExitFailed) ||
+    over_ = over_ || child.status == kExitDone ||
+            (child.plan->is_coordinator && child.status == kExitFailed) ||
             (!agents_left && (whole_job_ || child.status == kExitFailed));
     for (Child& other : children_) {
       if (other.pid == 0) continue;
@@ -120,7 +123,8 @@ class Launcher {
 
   static bool Restart(Child& child, int signal) {
     child.short_lives = Instant::Now() - child.started < kShortLife ? child.short_lives + 1 : 0;
-    const absl::Status started = child.short_lives < kMostShortLives ? Start(child) : Failed("it keeps dying at once");
+    const absl::Status started =
+        child.short_lives < kMostShortLives ? Start(child) : Failed("it keeps dying at once");
     Log(started.ok() ? LogLevel::kWarning : LogLevel::kError,
         fmt::format("{} was killed by {}; {}", child.plan->name, SignalName(signal),
                     started.ok() ? "starting it again" : Message(started)));
@@ -149,6 +153,8 @@ class Launcher {
 
 }  // namespace
 
-absl::StatusOr<int> Supervise(const LaunchPlan& plan, SignalReader& signals) { return Launcher(plan).Run(signals); }
+absl::StatusOr<int> Supervise(const LaunchPlan& plan, SignalReader& signals) {
+  return Launcher(plan).Run(signals);
+}
 
 }  // namespace rollcall::cli

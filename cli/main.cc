@@ -7,9 +7,10 @@
 namespace rollcall::cli {
 
 std::vector<Command> AllCommands() {
-  std::vector<Command> commands = {RunCommand(),   CoordinatorCommand(), WorkerCommand(), StatusCommand(),
-                                   EventsCommand(), StacksCommand(), StopCommand(),        DrainCommand(),  ResumeCommand(),
-                                   SpecCommand(), DoctorCommand(), CheckpointCommand(), CompletionCommand()};
+  std::vector<Command> commands = {
+      RunCommand(),    CoordinatorCommand(), WorkerCommand(),    StatusCommand(), EventsCommand(),
+      StacksCommand(), StopCommand(),        DrainCommand(),     ResumeCommand(), SpecCommand(),
+      DoctorCommand(), CheckpointCommand(),  CompletionCommand()};
   for (Command& command : commands) {
     command.usage.flags.push_back({"config", "FILE", "A YAML file with flags as keys"});
   }
@@ -19,14 +20,17 @@ std::vector<Command> AllCommands() {
 namespace {
 
 std::string Overview(const std::vector<Command>& commands) {
-  std::string text = "Rollcall keeps a multi-worker training job running, and says who failed and why.\n\n"
-                     "Usage: rollcall COMMAND [OPTIONS]\n\nCommands:\n";
-  for (const Command& command : commands) text += fmt::format("  {:<13}{}\n", command.usage.name, command.usage.summary);
-  return text + "\nExamples:\n"
-                "  rollcall run --workers 2                      train the reference job\n"
-                "  rollcall run --workers 2 -- python train.py   run your own program\n"
-                "  rollcall status                               see how it is going\n\n"
-                "'rollcall COMMAND --help' lists a command's flags. Each is also a ROLLCALL_* variable.\n";
+  std::string text =
+      "Rollcall keeps a multi-worker training job running, and says who failed and why.\n\n"
+      "Usage: rollcall COMMAND [OPTIONS]\n\nCommands:\n";
+  for (const Command& command : commands)
+    text += fmt::format("  {:<13}{}\n", command.usage.name, command.usage.summary);
+  return text +
+         "\nExamples:\n"
+         "  rollcall run --workers 2                      train the reference job\n"
+         "  rollcall run --workers 2 -- python train.py   run your own program\n"
+         "  rollcall status                               see how it is going\n\n"
+         "'rollcall COMMAND --help' lists a command's flags. Each is also a ROLLCALL_* variable.\n";
 }
 
 absl::StatusOr<int> Main(const std::vector<std::string>& words) {
@@ -48,7 +52,8 @@ absl::StatusOr<int> Main(const std::vector<std::string>& words) {
   for (Command& command : commands) {
     if (command.usage.name != words[0]) continue;
     command.usage.name.insert(0, "rollcall ");
-    ASSIGN_OR_RETURN(std::optional<Arguments> arguments, ParseArguments(command.usage, {words.begin() + 1, words.end()}));
+    ASSIGN_OR_RETURN(std::optional<Arguments> arguments,
+                     ParseArguments(command.usage, {words.begin() + 1, words.end()}));
     if (!arguments) return kExitDone;
     RETURN_IF_ERROR(AddSettings(command.usage, keys, *arguments));
     if (arguments->Choice("log-format", {"text", "json"}) == "json") LogAsJson();

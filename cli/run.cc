@@ -10,18 +10,17 @@
 #include "common/log.h"
 #include "common/ports.h"
 #include "common/process.h"
-#include "worker/agent/command.h"
 #include "common/random.h"
 #include "common/slurm.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "worker/agent/command.h"
 #include "worker/agent/gpu_share.h"
 
 namespace rollcall::cli {
 namespace {
 
 constexpr int kMostLocalWorkers = 1024;
-
 
 // What a run holds until it ends: its ports, its name and a folder of its own.
 class Claims {
@@ -78,7 +77,8 @@ struct Share {
 
 absl::StatusOr<Share> LocalShare(Arguments& arguments, Claims& claims) {
   const int64_t workers = arguments.Integer("workers", 1, kMostLocalWorkers).value_or(1);
-  if (arguments.Has("task")) arguments.Refuse("task", "it needs a spec: give --cluster FILE or set TF_CONFIG");
+  if (arguments.Has("task"))
+    arguments.Refuse("task", "it needs a spec: give --cluster FILE or set TF_CONFIG");
   Share share;
   share.spec.coordinator = arguments.Read("coordinator", ParseHostPort);
   if (const std::optional<HostPort> listen = arguments.Read("listen", ParseHostPort)) {
@@ -93,14 +93,17 @@ absl::StatusOr<Share> LocalShare(Arguments& arguments, Claims& claims) {
     ASSIGN_OR_RETURN(const HostPort address, claims.Port(0));
     share.spec.tasks.push_back({share.tasks.emplace_back(TaskName{"worker", index}), address});
   }
-  if (!arguments.Has("job")) arguments.Offer("job", claims.Name(coordinator::Options().job), "--job");
+  if (!arguments.Has("job"))
+    arguments.Offer("job", claims.Name(coordinator::Options().job), "--job");
   return share;
 }
 
-absl::StatusOr<Share> ShareOfSpec(Arguments& arguments, ClusterSpec spec, const std::optional<TaskName>& own) {
+absl::StatusOr<Share> ShareOfSpec(Arguments& arguments, ClusterSpec spec,
+                                  const std::optional<TaskName>& own) {
   if (arguments.Has("workers")) {
-    arguments.Refuse("workers", "the cluster spec already says which workers there are; leave one of them out "
-                                "(the spec comes from --cluster or TF_CONFIG)");
+    arguments.Refuse("workers",
+                     "the cluster spec already says which workers there are; leave one of them out "
+                     "(the spec comes from --cluster or TF_CONFIG)");
   }
   if (const auto address = arguments.Read("coordinator", ParseHostPort)) spec.coordinator = address;
   RETURN_IF_ERROR(arguments.status());
@@ -108,58 +111,71 @@ absl::StatusOr<Share> ShareOfSpec(Arguments& arguments, ClusterSpec spec, const 
   const TaskSpec& leader = share.spec.tasks.front();
   if (!own) {
     if (!IsLoopbackHost(leader.address.host) && share.spec.tasks.size() > 1) {
-      return BadInput("the spec does not say which task this machine is: give --task, such as --task {}",
-                      leader.name.ToString());
+      return BadInput(
+          "the spec does not say which task this machine is: give --task, such as --task {}",
+          leader.name.ToString());
     }
     for (const TaskSpec& task : share.spec.tasks) share.tasks.push_back(task.name);
   } else if (own->Trains()) {
     share.tasks = {*own};
     // A coordinator with an address of its own may be another task's to start, or be running.
     const std::optional<HostPort>& named = share.spec.coordinator;
-    share.coordinator = *own == leader.name &&
-                        (!named || (IsSameHost(named->host, leader.address.host) &&
-                                    !absl::IsAlreadyExists(TryPort({"localhost", named->port}).status())));
+    share.coordinator =
+        *own == leader.name &&
+        (!named || (IsSameHost(named->host, leader.address.host) &&
+                    !absl::IsAlreadyExists(TryPort({"localhost", named->port}).status())));
   }
   return share;
 }
 
 absl::Status CheckGpus(const Arguments& arguments, const Share& share) {
   const std::vector<std::string>& command = arguments.command;
-  if (share.tasks.size() < 2 || !agent::IsOwnRank(command) || agent::StaysOnCpu(command)) return absl::OkStatus();
+  if (share.tasks.size() < 2 || !agent::IsOwnRank(command) || agent::StaysOnCpu(command))
+    return absl::OkStatus();
   const size_t gpus = agent::SurveyGpus().driver.gpus.size();
   if (gpus == 0 || gpus >= share.tasks.size()) return absl::OkStatus();
   const absl::StatusOr<std::string> own = ReadFile("/proc/self/cmdline", 1 << 24);
   std::vector<std::string> words;
-  for (const std::string text = own.value_or(""); const std::string_view word : Split(text, '\0')) words.emplace_back(word);
+  for (const std::string text = own.value_or(""); const std::string_view word : Split(text, '\0'))
+    words.emplace_back(word);
   words.pop_back();
-  return BadInput("{} workers need a GPU each, and this machine has {}. To train on the CPU instead, run:\n"
-                  "  CUDA_VISIBLE_DEVICES= {}", share.tasks.size(), gpus, ShellWords(words));
+  return BadInput(
+      "{} workers need a GPU each, and this machine has {}. To train on the CPU instead, run:\n"
+      "  CUDA_VISIBLE_DEVICES= {}",
+      share.tasks.size(), gpus, ShellWords(words));
 }
 
 // Every value is passed on as a flag, so that a process that is started again gets the same.
 std::vector<std::string> CommandLine(const std::string& subcommand, const std::vector<Flag>& flags,
-                                     const Arguments& arguments, const std::map<std::string, std::string>& fixed) {
+                                     const Arguments& arguments,
+                                     const std::map<std::string, std::string>& fixed) {
   std::vector<std::string> words = {OwnProgram(), subcommand};
   for (const Flag& flag : flags) {
-    const std::string value = fixed.contains(flag.name) ? fixed.at(flag.name) : arguments.Text(flag.name);
+    const std::string value =
+        fixed.contains(flag.name) ? fixed.at(flag.name) : arguments.Text(flag.name);
     if (!value.empty()) words.push_back(fmt::format("--{}={}", flag.name, value));
   }
   return words;
 }
 
-absl::StatusOr<LaunchPlan> MakePlan(Arguments& arguments, const Share& share, const std::string& folder) {
+absl::StatusOr<LaunchPlan> MakePlan(Arguments& arguments, const Share& share,
+                                    const std::string& folder) {
   RETURN_IF_ERROR(ReadCoordinatorOptions(arguments, share.spec).status());
   RETURN_IF_ERROR(ReadWorkerOptions(arguments, share.spec, share.spec.tasks[0].name).status());
   RETURN_IF_ERROR(CheckGpus(arguments, share));
-  std::map<std::string, std::string> fixed = {{"cluster", folder + "/cluster.json"},
-                                              {"coordinator", share.spec.CoordinatorAddress().ToString()}};
-  if (!(std::ofstream(fixed["cluster"]) << share.spec.ToJson()).flush()) return SystemError("write", fixed["cluster"]);
+  std::map<std::string, std::string> fixed = {
+      {"cluster", folder + "/cluster.json"},
+      {"coordinator", share.spec.CoordinatorAddress().ToString()}};
+  if (!(std::ofstream(fixed["cluster"]) << share.spec.ToJson()).flush())
+    return SystemError("write", fixed["cluster"]);
   if (arguments.Has("debug")) fixed["hang-timeout"] = "off";
   arguments.Offer("state-dir", folder, "--state-dir");
 
   LaunchPlan plan{.whole_job = share.tasks.size() == share.spec.tasks.size()};
   if (share.coordinator) {
-    plan.processes.push_back({"the coordinator", CommandLine("coordinator", CoordinatorFlags(), arguments, fixed), true});
+    plan.processes.push_back({"the coordinator",
+                              CommandLine("coordinator", CoordinatorFlags(), arguments, fixed),
+                              true});
     // The coordinator says it all, on the same terminal.
     arguments.Offer("quiet", "true", "--quiet");
   }
@@ -180,11 +196,14 @@ absl::StatusOr<int> Run(Arguments& arguments) {
     if (spec) arguments.Offer("job", "slurm-" + Variable("SLURM_JOB_ID"), "SLURM_JOB_ID");
   }
   ASSIGN_OR_RETURN(const std::optional<TaskName> own, OwnTask(arguments, spec));
-  if (spec && own && !own->Trains() && own->type != "coordinator") return RunBystander(*own, arguments.command);
+  if (spec && own && !own->Trains() && own->type != "coordinator")
+    return RunBystander(*own, arguments.command);
 
-  ASSIGN_OR_RETURN(SignalReader signals, SignalReader::Open({SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD}));
+  ASSIGN_OR_RETURN(SignalReader signals,
+                   SignalReader::Open({SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD}));
   Claims claims;
-  ASSIGN_OR_RETURN(const Share share, spec ? ShareOfSpec(arguments, *std::move(spec), own) : LocalShare(arguments, claims));
+  ASSIGN_OR_RETURN(const Share share, spec ? ShareOfSpec(arguments, *std::move(spec), own)
+                                           : LocalShare(arguments, claims));
   ASSIGN_OR_RETURN(const std::string folder, claims.Folder());
   ASSIGN_OR_RETURN(const LaunchPlan plan, MakePlan(arguments, share, folder));
   return Supervise(plan, signals);
@@ -193,7 +212,8 @@ absl::StatusOr<int> Run(Arguments& arguments) {
 }  // namespace
 
 Command RunCommand() {
-  const std::vector<Flag> own = {{"workers", "N", "Run a whole job of N tasks on this machine (1)"}};
+  const std::vector<Flag> own = {
+      {"workers", "N", "Run a whole job of N tasks on this machine (1)"}};
   return {{.name = "run",
            .summary = "Start this machine's share of a job",
            .flags = Merge(Merge(own, CoordinatorFlags()), WorkerFlags()),

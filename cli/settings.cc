@@ -34,8 +34,8 @@ absl::Status AddCommand(const Node& entry, Arguments& arguments) {
   return absl::OkStatus();
 }
 
-absl::Status AddConfig(const std::string& path, std::string_view text, std::vector<std::string> known,
-                       Arguments& arguments) {
+absl::Status AddConfig(const std::string& path, std::string_view text,
+                       std::vector<std::string> known, Arguments& arguments) {
   ASSIGN_OR_RETURN(const Node root, ParseDocument(text));
   if (root.kind == Node::Kind::kNull) return absl::OkStatus();
   if (root.kind != Node::Kind::kMap) return root.Error("expected lines such as 'max-restarts: 3'");
@@ -46,7 +46,8 @@ absl::Status AddConfig(const std::string& path, std::string_view text, std::vect
     std::string key = Lowercase(entry.key);
     std::replace(key.begin(), key.end(), '_', '-');
     if (std::count(known.begin(), known.end(), key) == 0) {
-      return entry.Error(fmt::format("unknown key '{:.100}'; the nearest is '{}'", entry.key, Nearest(key, known)));
+      return entry.Error(fmt::format("unknown key '{:.100}'; the nearest is '{}'", entry.key,
+                                     Nearest(key, known)));
     }
     if (std::count(seen.begin(), seen.end(), key) > 0) return entry.Error(key + " is given twice");
     seen.push_back(key);
@@ -63,10 +64,12 @@ absl::Status AddConfig(const std::string& path, std::string_view text, std::vect
 
 }  // namespace
 
-absl::Status AddSettings(const Usage& usage, const std::vector<std::string>& known, Arguments& arguments) {
+absl::Status AddSettings(const Usage& usage, const std::vector<std::string>& known,
+                         Arguments& arguments) {
   for (const Flag& flag : usage.flags) {
     const std::string name = VariableFor(flag.name);
-    if (const std::string value = Variable(name.c_str()); !value.empty()) arguments.Offer(flag.name, value, name);
+    if (const std::string value = Variable(name.c_str()); !value.empty())
+      arguments.Offer(flag.name, value, name);
   }
   if (!arguments.Has("config")) return absl::OkStatus();
   const std::string path = arguments.Text("config");
@@ -88,17 +91,22 @@ absl::StatusOr<Credentials> ReadCredentials(const Arguments& arguments) {
     return credentials;
   }
   Credentials::Tls& tls = credentials.tls.emplace();
-  for (const auto& [name, file] : {std::pair("tls-cert", &tls.certificate), std::pair("tls-key", &tls.key), std::pair("tls-ca", &tls.authority)}) {
+  for (const auto& [name, file] :
+       {std::pair("tls-cert", &tls.certificate), std::pair("tls-key", &tls.key),
+        std::pair("tls-ca", &tls.authority)}) {
     if (!arguments.Has(name)) return BadInput("mutual TLS needs --{} too", name);
     ASSIGN_OR_RETURN(file->text, ReadInput(file->path = arguments.Text(name)));
-    if (file->text.find("-----BEGIN ") == std::string::npos) return BadInput("--{}: {} is not a PEM file", name, file->path);
+    if (file->text.find("-----BEGIN ") == std::string::npos)
+      return BadInput("--{}: {} is not a PEM file", name, file->path);
   }
   return credentials;
 }
 
 std::vector<Flag> Merge(std::vector<Flag> a, const std::vector<Flag>& b) {
   for (const Flag& flag : b) {
-    if (std::none_of(a.begin(), a.end(), [&](const Flag& other) { return other.name == flag.name; })) a.push_back(flag);
+    if (std::none_of(a.begin(), a.end(),
+                     [&](const Flag& other) { return other.name == flag.name; }))
+      a.push_back(flag);
   }
   return a;
 }
@@ -112,7 +120,8 @@ absl::StatusOr<std::optional<ClusterSpec>> LoadSpec(const std::string& path) {
   for (const char* variable : {"TF_CONFIG", "CLUSTER_SPEC"}) {
     // TensorFlow takes an empty object for no spec.
     const std::string value(Trim(Variable(variable)));
-    if (origin.empty() && !value.empty() && value != "{}") std::tie(origin, text) = std::pair(variable, value);
+    if (origin.empty() && !value.empty() && value != "{}")
+      std::tie(origin, text) = std::pair(variable, value);
   }
   if (origin.empty()) return std::nullopt;
   absl::StatusOr<ClusterSpec> spec = ParseClusterSpec(text);
@@ -126,16 +135,18 @@ std::string JobName(Arguments& arguments) {
     return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.';
   };
   if (name.size() > 100 || !std::all_of(name.begin(), name.end(), allowed)) {
-    arguments.Refuse("job", "a job's name has up to 100 letters, digits, dots, dashes and underscores");
+    arguments.Refuse("job",
+                     "a job's name has up to 100 letters, digits, dots, dashes and underscores");
   }
   return name;
 }
 
-absl::StatusOr<std::optional<TaskName>> OwnTask(Arguments& arguments, const std::optional<ClusterSpec>& spec) {
+absl::StatusOr<std::optional<TaskName>> OwnTask(Arguments& arguments,
+                                                const std::optional<ClusterSpec>& spec) {
   const std::optional<TaskName> task = arguments.Read("task", ParseTaskName);
   if (task && spec && task->Trains() && spec->Find(*task) == nullptr) {
-    arguments.Refuse("task", fmt::format("the spec has no task {}; its last is {}", task->ToString(),
-                                         spec->tasks.back().name.ToString()));
+    arguments.Refuse("task", fmt::format("the spec has no task {}; its last is {}",
+                                         task->ToString(), spec->tasks.back().name.ToString()));
   }
   RETURN_IF_ERROR(arguments.status());
   return task || !spec ? task : spec->own;

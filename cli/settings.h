@@ -15,7 +15,8 @@ namespace rollcall::cli {
 
 // Fills in what the command line left out: from ROLLCALL_* variables, and then from the --config
 // file. That file may hold any of `known` keys, so that one serves every subcommand.
-absl::Status AddSettings(const Usage& usage, const std::vector<std::string>& known, Arguments& arguments);
+absl::Status AddSettings(const Usage& usage, const std::vector<std::string>& known,
+                         Arguments& arguments);
 
 std::vector<Flag> CredentialFlags();
 absl::StatusOr<Credentials> ReadCredentials(const Arguments& arguments);
@@ -30,10 +31,13 @@ absl::StatusOr<std::optional<ClusterSpec>> LoadSpec(const std::string& path);
 // Empty if none is given.
 std::string JobName(Arguments& arguments);
 // --task, else the spec's own task.
-absl::StatusOr<std::optional<TaskName>> OwnTask(Arguments& arguments, const std::optional<ClusterSpec>& spec);
+absl::StatusOr<std::optional<TaskName>> OwnTask(Arguments& arguments,
+                                                const std::optional<ClusterSpec>& spec);
 
-absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& arguments, const ClusterSpec& spec);
-absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments, const std::optional<ClusterSpec>& spec,
+absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& arguments,
+                                                                 const ClusterSpec& spec);
+absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments,
+                                                 const std::optional<ClusterSpec>& spec,
                                                  const TaskName& task);
 
 // For a ps or evaluator task: explains, and becomes the command if there is one.

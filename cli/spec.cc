@@ -13,28 +13,34 @@ std::string AsJson(const ClusterSpec& spec) {
   for (const TaskSpec& task : spec.tasks) {
     tasks.push_back({{"name", task.name.ToString()}, {"address", task.address.ToString()}});
   }
-  nlohmann::ordered_json json = {{"tasks", std::move(tasks)}, {"own", nullptr}, {"coordinator", spec.CoordinatorAddress().ToString()}};
+  nlohmann::ordered_json json = {{"tasks", std::move(tasks)},
+                                 {"own", nullptr},
+                                 {"coordinator", spec.CoordinatorAddress().ToString()}};
   if (spec.own) json["own"] = spec.own->ToString();
   return json.dump() + "\n";
 }
 
 std::string AsText(const ClusterSpec& spec) {
-  std::string text = fmt::format("{}, in rank order. The coordinator is at {}.\n", Count(spec.tasks.size(), "training task"),
-                                 spec.CoordinatorAddress().ToString());
+  std::string text =
+      fmt::format("{}, in rank order. The coordinator is at {}.\n",
+                  Count(spec.tasks.size(), "training task"), spec.CoordinatorAddress().ToString());
   for (const TaskSpec& task : spec.tasks) {
     text += fmt::format("  {:<12} {}{}\n", task.name.ToString(), task.address.ToString(),
                         task.name == spec.own ? "  (this task)" : "");
   }
-  if (!spec.own) return text + "The spec does not say which task this is, so workers need --task.\n";
-  if (!spec.own->Trains()) text += fmt::format("This task is {}, which takes no rank.\n", spec.own->ToString());
+  if (!spec.own)
+    return text + "The spec does not say which task this is, so workers need --task.\n";
+  if (!spec.own->Trains())
+    text += fmt::format("This task is {}, which takes no rank.\n", spec.own->ToString());
   return text;
 }
 
 absl::StatusOr<int> ShowSpec(Arguments& arguments) {
   const bool json = arguments.Switch("json");
   RETURN_IF_ERROR(arguments.status());
-  ASSIGN_OR_RETURN(const std::optional<ClusterSpec> spec,
-                   LoadSpec(arguments.operands.empty() ? arguments.Text("cluster") : arguments.operands[0]));
+  ASSIGN_OR_RETURN(
+      const std::optional<ClusterSpec> spec,
+      LoadSpec(arguments.operands.empty() ? arguments.Text("cluster") : arguments.operands[0]));
   if (!spec) return BadInput("there is no cluster spec: give a FILE or set TF_CONFIG");
   std::fputs((json ? AsJson(*spec) : AsText(*spec)).c_str(), stdout);
   return kExitDone;
@@ -43,12 +49,13 @@ absl::StatusOr<int> ShowSpec(Arguments& arguments) {
 }  // namespace
 
 Command SpecCommand() {
-  return {{.name = "spec",
-           .summary = "Show how a cluster spec is read; no name is looked up",
-           .flags = {{"json", "", "Print JSON"}, {"cluster", "FILE", "The same as FILE ($TF_CONFIG)"}},
-           .operands = {"[FILE]"},
-           .examples = "rollcall spec configs/two-hosts.yaml\necho \"$TF_CONFIG\" | rollcall spec -"},
-          ShowSpec};
+  return {
+      {.name = "spec",
+       .summary = "Show how a cluster spec is read; no name is looked up",
+       .flags = {{"json", "", "Print JSON"}, {"cluster", "FILE", "The same as FILE ($TF_CONFIG)"}},
+       .operands = {"[FILE]"},
+       .examples = "rollcall spec configs/two-hosts.yaml\necho \"$TF_CONFIG\" | rollcall spec -"},
+      ShowSpec};
 }
 
 }  // namespace rollcall::cli

@@ -17,17 +17,20 @@ absl::StatusOr<int> ShowStacks(Arguments& arguments) {
   const bool json = arguments.Switch("json");
   ASSIGN_OR_RETURN(const std::unique_ptr<Client> client, Client::Find(arguments));
   ASSIGN_OR_RETURN(v1::StacksReply reply, client->GetStacks(true));
-  for (const Instant start = Instant::Now(); !reply.silent_ranks().empty() && Instant::Now() - start < kPatience;) {
+  for (const Instant start = Instant::Now();
+       !reply.silent_ranks().empty() && Instant::Now() - start < kPatience;) {
     absl::SleepFor(kPollEvery);
     ASSIGN_OR_RETURN(reply, client->GetStacks(false));
   }
   if (json) return Print(ToJson(reply) + "\n"), kExitDone;
   if (reply.groups().empty() && reply.silent_ranks().empty()) Print("No rank is running.\n");
   for (const v1::StackGroup& group : reply.groups()) {
-    Print(fmt::format("{}:\n{}\n", NameRanks({group.ranks().begin(), group.ranks().end()}), Indent(Trim(PlainText(group.text())), "    ")));
+    Print(fmt::format("{}:\n{}\n", NameRanks({group.ranks().begin(), group.ranks().end()}),
+                      Indent(Trim(PlainText(group.text())), "    ")));
   }
   if (!reply.silent_ranks().empty()) {
-    Print(NameRanks({reply.silent_ranks().begin(), reply.silent_ranks().end()}) + ": no answer, as from a process that is frozen or cut off\n");
+    Print(NameRanks({reply.silent_ranks().begin(), reply.silent_ranks().end()}) +
+          ": no answer, as from a process that is frozen or cut off\n");
   }
   return kExitDone;
 }
@@ -35,8 +38,10 @@ absl::StatusOr<int> ShowStacks(Arguments& arguments) {
 }  // namespace
 
 Command StacksCommand() {
-  return {{.name = "stacks", .summary = "Print every rank's stack now, with like stacks grouped",
-           .flags = Merge({{"json", "", "Print JSON"}}, ClientFlags()), .examples = "rollcall stacks"},
+  return {{.name = "stacks",
+           .summary = "Print every rank's stack now, with like stacks grouped",
+           .flags = Merge({{"json", "", "Print JSON"}}, ClientFlags()),
+           .examples = "rollcall stacks"},
           ShowStacks};
 }
 

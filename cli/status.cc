@@ -1,3 +1,5 @@
+#include "common/status.h"
+
 #include <absl/time/clock.h>
 #include <unistd.h>
 
@@ -5,7 +7,6 @@
 #include "cli/commands.h"
 #include "cli/settings.h"
 #include "cli/status_text.h"
-#include "common/status.h"
 
 namespace rollcall::cli {
 namespace {
@@ -37,7 +38,10 @@ absl::StatusOr<int> ShowStatus(Arguments& arguments) {
 Command StatusCommand() {
   return {{.name = "status",
            .summary = "Show whether a job is training, and what is wrong if not",
-           .flags = Merge({{"json", "", "The status RPC's reply, as JSON"}, {"watch", "", "Refresh every second"}, {"state-dir", "DIR", "Read a finished job from here"}}, ClientFlags()),
+           .flags = Merge({{"json", "", "The status RPC's reply, as JSON"},
+                           {"watch", "", "Refresh every second"},
+                           {"state-dir", "DIR", "Read a finished job from here"}},
+                          ClientFlags()),
            .examples = "rollcall status --watch\nrollcall status --coordinator node-a:7650 --json"},
           ShowStatus};
 }

@@ -23,7 +23,8 @@ std::string Paint(const std::string& text, Tint tint, bool colour) {
 }
 
 std::string Clock(double unix_seconds) {
-  return absl::FormatTime("%H:%M:%S", absl::UnixEpoch() + absl::Seconds(unix_seconds), absl::LocalTimeZone());
+  return absl::FormatTime("%H:%M:%S", absl::UnixEpoch() + absl::Seconds(unix_seconds),
+                          absl::LocalTimeZone());
 }
 
 struct Row {
@@ -59,12 +60,15 @@ Cells CellsOf(const Row& row) {
 void KeepOutliers(const v1::JobStatus& status, std::vector<Row>& rows) {
   std::set<uint32_t> culprits;
   for (const v1::Incident& incident : status.incidents()) {
-    if (incident.open()) culprits.insert(incident.culprit_ranks().begin(), incident.culprit_ranks().end());
+    if (incident.open())
+      culprits.insert(incident.culprit_ranks().begin(), incident.culprit_ranks().end());
   }
   const auto calm = [&](const Row& row) {
-    const v1::RankStatus& rank = row.rank != nullptr ? *row.rank : v1::RankStatus::default_instance();
+    const v1::RankStatus& rank =
+        row.rank != nullptr ? *row.rank : v1::RankStatus::default_instance();
     return std::tuple(row.rank == nullptr || !culprits.contains(rank.rank()),
-                      row.task->state() == v1::TASK_RUNNING || row.task->state() == v1::TASK_READY, rank.step(), rank.rank(), row.task);
+                      row.task->state() == v1::TASK_RUNNING || row.task->state() == v1::TASK_READY,
+                      rank.step(), rank.rank(), row.task);
   };
   std::partial_sort(rows.begin(), rows.begin() + kMostRows / 2, rows.end(),
                     [&](const Row& a, const Row& b) { return calm(a) < calm(b); });
@@ -79,27 +83,36 @@ std::string Table(const v1::JobStatus& status) {
   }
   const size_t total = rows.size();
   if (total > kMostRows) KeepOutliers(status, rows);
-  std::vector<Cells> lines = {{"TASK", "STATE", "RANK", "PID", "DEVICE", "PHASE", "STEP", "LOSS", "SAMPLES/S", "HEARTBEAT"}};
+  std::vector<Cells> lines = {{"TASK", "STATE", "RANK", "PID", "DEVICE", "PHASE", "STEP", "LOSS",
+                               "SAMPLES/S", "HEARTBEAT"}};
   std::transform(rows.begin(), rows.end(), std::back_inserter(lines), CellsOf);
   std::array<size_t, Cells().size()> widths{};
   for (const Cells& cells : lines) {
-    for (size_t i = 0; i < cells.size(); ++i) widths.at(i) = std::max(widths.at(i), cells.at(i).size());
+    for (size_t i = 0; i < cells.size(); ++i)
+      widths.at(i) = std::max(widths.at(i), cells.at(i).size());
   }
   std::string text;
   for (const Cells& cells : lines) {
-    for (size_t i = 0; i + 1 < cells.size(); ++i) text += fmt::format("{:<{}}  ", cells.at(i), widths.at(i));
+    for (size_t i = 0; i + 1 < cells.size(); ++i)
+      text += fmt::format("{:<{}}  ", cells.at(i), widths.at(i));
     text += cells.back() + "\n";
   }
-  if (rows.size() < total) text += fmt::format("and {} more, none further behind; --json has them all\n", total - rows.size());
+  if (rows.size() < total)
+    text +=
+        fmt::format("and {} more, none further behind; --json has them all\n", total - rows.size());
   return text;
 }
 
 std::string DescribeIncident(const v1::Incident& incident, bool colour) {
-  const std::string heading = fmt::format("Incident {} at {}{}:", incident.id(), Clock(incident.time()),
-                                          incident.open() ? " (open)" : "");
-  std::string text = fmt::format("{} {}\n", Paint(heading, incident.interrupted() ? Tint::kRed : Tint::kYellow,
-                                                  colour && incident.open()), PlainText(incident.summary()));
-  const auto add = [&](const std::string& detail) { text += Indent(Trim(PlainText(detail)), "    "); };
+  const std::string heading = fmt::format("Incident {} at {}{}:", incident.id(),
+                                          Clock(incident.time()), incident.open() ? " (open)" : "");
+  std::string text = fmt::format("{} {}\n",
+                                 Paint(heading, incident.interrupted() ? Tint::kRed : Tint::kYellow,
+                                       colour && incident.open()),
+                                 PlainText(incident.summary()));
+  const auto add = [&](const std::string& detail) {
+    text += Indent(Trim(PlainText(detail)), "    ");
+  };
   if (incident.open()) {
     add(incident.evidence());
     add(incident.stack());
@@ -111,31 +124,41 @@ std::string DescribeIncident(const v1::Incident& incident, bool colour) {
 
 }  // namespace
 
-bool UseColour() { return isatty(STDOUT_FILENO) != 0 && Variable("NO_COLOR").empty() && Variable("TERM") != "dumb"; }
+bool UseColour() {
+  return isatty(STDOUT_FILENO) != 0 && Variable("NO_COLOR").empty() && Variable("TERM") != "dumb";
+}
 
 std::string DescribeStatus(const v1::JobStatus& status, bool colour) {
   const bool well = status.state() == v1::RUNNING || status.state() == v1::SUCCEEDED;
   const Tint tint = well ? Tint::kGreen : status.state() == v1::FAILED ? Tint::kRed : Tint::kYellow;
-  std::string text = fmt::format("{}  {}\n", Paint(v1::JobState_Name(status.state()), tint, colour), PlainText(status.summary()));
-  std::string facts = fmt::format("Job '{}', generation {}, {} of {} used.", status.job(), status.generation(),
-                                  status.restarts(), Count(status.max_restarts(), "restart"));
-  if (status.weights_agreed_step() > 0) facts += fmt::format(" Weights last agreed at step {}.", status.weights_agreed_step());
-  if (status.saved_step() > 0) facts += fmt::format(" Newest checkpoint: step {}.", status.saved_step());
+  std::string text = fmt::format("{}  {}\n", Paint(v1::JobState_Name(status.state()), tint, colour),
+                                 PlainText(status.summary()));
+  std::string facts =
+      fmt::format("Job '{}', generation {}, {} of {} used.", status.job(), status.generation(),
+                  status.restarts(), Count(status.max_restarts(), "restart"));
+  if (status.weights_agreed_step() > 0)
+    facts += fmt::format(" Weights last agreed at step {}.", status.weights_agreed_step());
+  if (status.saved_step() > 0)
+    facts += fmt::format(" Newest checkpoint: step {}.", status.saved_step());
   text += PlainText(fmt::format("{}\n\n{}", facts, Table(status)));
   const int first = std::max(0, status.incidents_size() - kMostIncidents);
   if (!status.incidents().empty()) text += "\n";
-  if (first > 0) text += fmt::format("{} before these; 'rollcall events' has them.\n", Count(first, "incident"));
-  for (int i = first; i < status.incidents_size(); ++i) text += DescribeIncident(status.incidents(i), colour);
+  if (first > 0)
+    text += fmt::format("{} before these; 'rollcall events' has them.\n", Count(first, "incident"));
+  for (int i = first; i < status.incidents_size(); ++i)
+    text += DescribeIncident(status.incidents(i), colour);
   return text;
 }
 
 std::string DescribeEvent(const v1::Event& event, bool colour) {
   const std::string text = std::string(Trim(PlainText(event.message()))) + "\n";
   const size_t end = text.find('\n') + 1;
-  const std::string label = event.level() == v1::Event::ERROR     ? Paint("error: ", Tint::kRed, colour)
-                            : event.level() == v1::Event::WARNING ? Paint("warning: ", Tint::kYellow, colour)
-                                                                  : "";
-  return fmt::format("{} {}{}{}", Clock(event.time()), label, text.substr(0, end), Indent(text.substr(end), "    "));
+  const std::string label = event.level() == v1::Event::ERROR ? Paint("error: ", Tint::kRed, colour)
+                            : event.level() == v1::Event::WARNING
+                                ? Paint("warning: ", Tint::kYellow, colour)
+                                : "";
+  return fmt::format("{} {}{}{}", Clock(event.time()), label, text.substr(0, end),
+                     Indent(text.substr(end), "    "));
 }
 
 }  // namespace rollcall::cli

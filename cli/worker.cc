@@ -31,7 +31,9 @@ absl::StatusOr<int> RunWorker(Arguments& arguments) {
   ASSIGN_OR_RETURN(const std::optional<ClusterSpec> spec, LoadSpec(arguments.Text("cluster")));
   ASSIGN_OR_RETURN(std::optional<TaskName> task, OwnTask(arguments, spec));
   if (!task && spec && spec->tasks.size() == 1) task = spec->tasks[0].name;
-  if (!task) return BadInput("which task is this? Give --task, such as --task worker:0, or a spec with a \"task\"");
+  if (!task)
+    return BadInput(
+        "which task is this? Give --task, such as --task worker:0, or a spec with a \"task\"");
   SetLogName(task->ToString());
   if (!task->Trains()) return RunBystander(*task, arguments.command);
   ASSIGN_OR_RETURN(agent::Options options, ReadWorkerOptions(arguments, spec, *task));
@@ -41,33 +43,42 @@ absl::StatusOr<int> RunWorker(Arguments& arguments) {
 }  // namespace
 
 std::vector<Flag> WorkerFlags() {
-  return Merge({{"cluster", "FILE", "The cluster spec ($TF_CONFIG)"},
-          {"task", "TYPE:INDEX", "This task (the spec's own)"},
-          {"coordinator", "HOST:PORT", "The coordinator (the spec's, or port 7650 on the leader's host)"},
-          {"job", "NAME", "The job's name (default)"},
-          {"nproc", "N", "Ranks for each task (one for each GPU of its share, or 1)"},
-          {"log-dir", "DIR", "Keep a log for each rank and generation here"},
-          {"show-ranks", "LIST", "Relay the output of these ranks only: all, none, or such as 0,4-7"},
-          {"join-timeout", "D", "How long to wait for a coordinator (10m)"},
-          {"preload", "", "Keep a Python interpreter waiting, with the framework imported, for restarts"},
-          {"debug", "[RANK]", "Give the terminal to rank 0, or to --debug=RANK, and evict nobody for stalling"},
-          {"quiet", "", "Log only the agent's warnings and errors"},
-          {"log-format", "text|json", "The form of Rollcall's own log lines (text)"}}, CredentialFlags());
+  return Merge(
+      {{"cluster", "FILE", "The cluster spec ($TF_CONFIG)"},
+       {"task", "TYPE:INDEX", "This task (the spec's own)"},
+       {"coordinator", "HOST:PORT",
+        "The coordinator (the spec's, or port 7650 on the leader's host)"},
+       {"job", "NAME", "The job's name (default)"},
+       {"nproc", "N", "Ranks for each task (one for each GPU of its share, or 1)"},
+       {"log-dir", "DIR", "Keep a log for each rank and generation here"},
+       {"show-ranks", "LIST", "Relay the output of these ranks only: all, none, or such as 0,4-7"},
+       {"join-timeout", "D", "How long to wait for a coordinator (10m)"},
+       {"preload", "",
+        "Keep a Python interpreter waiting, with the framework imported, for restarts"},
+       {"debug", "[RANK]",
+        "Give the terminal to rank 0, or to --debug=RANK, and evict nobody for stalling"},
+       {"quiet", "", "Log only the agent's warnings and errors"},
+       {"log-format", "text|json", "The form of Rollcall's own log lines (text)"}},
+      CredentialFlags());
 }
 
-absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments, const std::optional<ClusterSpec>& spec,
+absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments,
+                                                 const std::optional<ClusterSpec>& spec,
                                                  const TaskName& task) {
   const coordinator::Options defaults;
-  agent::Options options{.job = JobName(arguments), .task = task, .spec = spec, .command = arguments.command};
+  agent::Options options{
+      .job = JobName(arguments), .task = task, .spec = spec, .command = arguments.command};
   if (options.job.empty()) options.job = defaults.job;
   options.coordinator = arguments.Read("coordinator", ParseHostPort)
-                            .value_or(spec ? spec->CoordinatorAddress() : HostPort{"localhost", kDefaultCoordinatorPort});
+                            .value_or(spec ? spec->CoordinatorAddress()
+                                           : HostPort{"localhost", kDefaultCoordinatorPort});
   options.nproc = arguments.Integer("nproc", 1, 1024);
   options.log_dir = arguments.Text("log-dir");
   options.shown_ranks = arguments.Read("show-ranks", ParseRanks).value_or(options.shown_ranks);
   options.join_timeout = arguments.Duration("join-timeout").value_or(defaults.join_timeout);
   options.quiet = arguments.Switch("quiet");
-  options.debug_rank = arguments.Text("debug") == "true" ? 0 : arguments.Integer("debug", 0, INT32_MAX);
+  options.debug_rank =
+      arguments.Text("debug") == "true" ? 0 : arguments.Integer("debug", 0, INT32_MAX);
   options.preload = arguments.Switch("preload") && !options.debug_rank;
   RETURN_IF_ERROR(agent::RefuseNestedLauncher(options.command));
   RETURN_IF_ERROR(arguments.status());
@@ -76,10 +87,12 @@ absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments, const std
 }
 
 absl::StatusOr<int> RunBystander(const TaskName& task, const std::vector<std::string>& command) {
-  if (task.type == "coordinator") return BadInput("task {} is served by 'rollcall coordinator'", task.ToString());
+  if (task.type == "coordinator")
+    return BadInput("task {} is served by 'rollcall coordinator'", task.ToString());
   const bool runs = !agent::IsOwnRank(command);
-  Log(LogLevel::kInfo, fmt::format("{} takes no rank, and nobody waits for it; {}", task.ToString(),
-                                   runs ? "its command runs once, unsupervised" : "there is nothing to run"));
+  Log(LogLevel::kInfo,
+      fmt::format("{} takes no rank, and nobody waits for it; {}", task.ToString(),
+                  runs ? "its command runs once, unsupervised" : "there is nothing to run"));
   if (!runs) return kExitDone;
   FlushLog();
   unsetenv(kTokenVariable);
@@ -92,13 +105,14 @@ absl::StatusOr<int> RunBystander(const TaskName& task, const std::vector<std::st
 }
 
 Command WorkerCommand() {
-  return {{.name = "worker",
-           .summary = "Run one task's agent, which starts its ranks",
-           .flags = WorkerFlags(),
-           .takes_command = true,
-           .examples = "rollcall worker --cluster configs/localhost.json --task worker:0\n"
-                       "rollcall worker --task worker:1 --coordinator node-a:7650 -- python train.py"},
-          RunWorker};
+  return {
+      {.name = "worker",
+       .summary = "Run one task's agent, which starts its ranks",
+       .flags = WorkerFlags(),
+       .takes_command = true,
+       .examples = "rollcall worker --cluster configs/localhost.json --task worker:0\n"
+                   "rollcall worker --task worker:1 --coordinator node-a:7650 -- python train.py"},
+      RunWorker};
 }
 
 }  // namespace rollcall::cli

@@ -63,8 +63,10 @@ absl::StatusOr<HostPort> ParseHostPort(std::string_view text) {
     host = host.substr(1, host.size() - 2);
     if (!IsIpv6(host)) return BadInput("'{}' has no IPv6 address between its brackets", text);
   } else if (IsIpv6(host) || IsIpv6(rest)) {
-    return BadInput("'{}' is an IPv6 address without brackets, so its last group may or may not "
-                    "be a port; write it as [address]:port", text);
+    return BadInput(
+        "'{}' is an IPv6 address without brackets, so its last group may or may not "
+        "be a port; write it as [address]:port",
+        text);
   } else if (!IsHostName(host)) {
     return BadInput("'{}' does not start with a host name or an IP address", text);
   }

@@ -31,10 +31,12 @@ absl::StatusOr<Captured> Capture(const std::vector<std::string>& command, absl::
   std::signal(SIGCHLD, SIG_DFL);
   ASSIGN_OR_RETURN(auto ends, SocketPair(SOCK_STREAM));
   ASSIGN_OR_RETURN(const Fd nothing, OpenFile("/dev/null", O_RDONLY));
-  ASSIGN_OR_RETURN(const pid_t child, Spawn({.command = command,
-                                             .environment = environment,
-                                             .descriptors = {{0, nothing.get()}, {1, ends.second.get()}, {2, ends.second.get()}},
-                                             .parent_death_signal = SIGKILL}));
+  ASSIGN_OR_RETURN(
+      const pid_t child,
+      Spawn({.command = command,
+             .environment = environment,
+             .descriptors = {{0, nothing.get()}, {1, ends.second.get()}, {2, ends.second.get()}},
+             .parent_death_signal = SIGKILL}));
   ends.second.Reset();
   Captured result;
   int status = 0;
@@ -46,7 +48,8 @@ absl::StatusOr<Captured> Capture(const std::vector<std::string>& command, absl::
       const ssize_t size = read(ends.first.get(), piece.data(), piece.size());
       if (size <= 0) ends.first.Reset();
       if (size > 0) result.output.append(piece.data(), size);
-      if (result.output.size() > kMostOutput) result.output.erase(0, result.output.size() - kMostOutput);
+      if (result.output.size() > kMostOutput)
+        result.output.erase(0, result.output.size() - kMostOutput);
     } else if (std::exchange(ended, ended || waitpid(child, &status, WNOHANG) == child)) {
       break;
     }

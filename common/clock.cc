@@ -28,8 +28,10 @@ absl::StatusOr<absl::Duration> ParseDuration(std::string_view text) {
   if (word == "off") return absl::InfiniteDuration();
   absl::Duration duration;
   if (!absl::ParseDuration(word, &duration) || duration <= absl::ZeroDuration()) {
-    return BadInput("'{}' is not a duration; write a positive number with a unit, such as 500ms, "
-                    "30s or 10m, or 'off'", text);
+    return BadInput(
+        "'{}' is not a duration; write a positive number with a unit, such as 500ms, "
+        "30s or 10m, or 'off'",
+        text);
   }
   return duration;
 }

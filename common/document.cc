@@ -116,9 +116,14 @@ class TreeBuilder : public YAML::EventHandler {
 std::string UndoTypography(std::string_view text) {
   // yaml-cpp decodes UTF-16 itself.
   if (text.find('\0') != std::string_view::npos) return std::string(text);
-  return absl::StrReplaceAll(absl::string_view(text.data(), text.size()),
-                             {{"\u201C", "\""}, {"\u201D", "\""}, {"\u2018", "'"}, {"\u2019", "'"},
-                              {"\u00A0", " "}, {"\uFEFF", ""}, {"\r\n", "\n"}, {"\r", "\n"}});
+  return absl::StrReplaceAll(absl::string_view(text.data(), text.size()), {{"\u201C", "\""},
+                                                                           {"\u201D", "\""},
+                                                                           {"\u2018", "'"},
+                                                                           {"\u2019", "'"},
+                                                                           {"\u00A0", " "},
+                                                                           {"\uFEFF", ""},
+                                                                           {"\r\n", "\n"},
+                                                                           {"\r", "\n"}});
 }
 
 std::string Explain(const std::string& cause) {

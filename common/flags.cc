@@ -44,7 +44,8 @@ absl::Status CheckOperands(const Usage& usage, const std::vector<std::string>& o
                     usage.takes_command ? "; put -- before the command" : "");
   }
   if (operands.size() < usage.operands.size() && !IsOptional(usage.operands[operands.size()])) {
-    return BadInput("{} is missing: {} {}", usage.operands[operands.size()], usage.name, Join(usage.operands, " "));
+    return BadInput("{} is missing: {} {}", usage.operands[operands.size()], usage.name,
+                    Join(usage.operands, " "));
   }
   return absl::OkStatus();
 }
@@ -55,7 +56,9 @@ void Arguments::Offer(const std::string& name, std::string text, std::string ori
   values_.try_emplace(name, Value{std::move(text), std::move(origin)});
 }
 
-std::string Arguments::Text(const std::string& name) const { return Has(name) ? values_.at(name).text : ""; }
+std::string Arguments::Text(const std::string& name) const {
+  return Has(name) ? values_.at(name).text : "";
+}
 
 void Arguments::Refuse(const std::string& name, const std::string& why) {
   status_.Update(BadInput("{}: {}", Has(name) ? values_.at(name).origin : "--" + name, why));
@@ -87,16 +90,20 @@ std::optional<double> Arguments::Number(const std::string& name, double least, d
   });
 }
 
-std::optional<absl::Duration> Arguments::Duration(const std::string& name) { return Read(name, ParseDuration); }
+std::optional<absl::Duration> Arguments::Duration(const std::string& name) {
+  return Read(name, ParseDuration);
+}
 
-std::optional<std::string> Arguments::Choice(const std::string& name, const std::vector<std::string>& choices) {
+std::optional<std::string> Arguments::Choice(const std::string& name,
+                                             const std::vector<std::string>& choices) {
   return Read(name, [&](const std::string& text) -> absl::StatusOr<std::string> {
     if (std::count(choices.begin(), choices.end(), text) > 0) return text;
     return BadInput("'{}' is not one of {}", text, Join(choices, ", "));
   });
 }
 
-absl::StatusOr<std::optional<Arguments>> ParseArguments(const Usage& usage, std::vector<std::string> words) {
+absl::StatusOr<std::optional<Arguments>> ParseArguments(const Usage& usage,
+                                                        std::vector<std::string> words) {
   Arguments arguments;
   if (const auto dashes = std::find(words.begin(), words.end(), "--"); dashes != words.end()) {
     if (usage.takes_command) {
@@ -138,7 +145,8 @@ absl::StatusOr<std::optional<Arguments>> ParseArguments(const Usage& usage, std:
 
 int Conclude(const std::string& program, const absl::StatusOr<int>& result) {
   if (result.ok()) return *result;
-  std::fputs(fmt::format("{}: error: {}\n", program, PlainText(Message(result.status()))).c_str(), stderr);
+  std::fputs(fmt::format("{}: error: {}\n", program, PlainText(Message(result.status()))).c_str(),
+             stderr);
   return ExitStatusFor(result.status());
 }
 

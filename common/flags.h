@@ -1,4 +1,5 @@
-// Command lines. Values are kept as text with their origin, so an error can say where one came from.
+// Command lines. Values are kept as text with their origin, so an error can say where one came
+// from.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -42,7 +43,8 @@ class Arguments {
   std::optional<int64_t> Integer(const std::string& name, int64_t least, int64_t most);
   std::optional<double> Number(const std::string& name, double least, double most);
   std::optional<absl::Duration> Duration(const std::string& name);
-  std::optional<std::string> Choice(const std::string& name, const std::vector<std::string>& choices);
+  std::optional<std::string> Choice(const std::string& name,
+                                    const std::vector<std::string>& choices);
   // Reads with a function from text to absl::StatusOr.
   template <typename Parse>
   auto Read(const std::string& name, Parse parse)
@@ -71,7 +73,8 @@ class Arguments {
 };
 
 // Prints the help and gives nothing if it was asked for.
-absl::StatusOr<std::optional<Arguments>> ParseArguments(const Usage& usage, std::vector<std::string> words);
+absl::StatusOr<std::optional<Arguments>> ParseArguments(const Usage& usage,
+                                                        std::vector<std::string> words);
 
 // Prints an error, if there is one, as "<program>: error: ...", and gives the exit status.
 int Conclude(const std::string& program, const absl::StatusOr<int>& result);

@@ -29,7 +29,9 @@ absl::StatusOr<Fd> RegisterJob(const RunningJob& job) {
   const std::string path = fmt::format("{}/job-{}", folder, job.address.ToString());
   ASSIGN_OR_RETURN(Fd fd, OpenFile(path, O_RDWR | O_CREAT, 0600));
   // A record lock, unlike flock, can be tested without being taken.
-  struct flock lock { .l_type = F_WRLCK };
+  struct flock lock {
+    .l_type = F_WRLCK
+  };
   if (fcntl(fd.get(), F_OFD_SETLK, &lock) != 0 || ftruncate(fd.get(), 0) != 0) {
     return SystemError("lock", path);
   }
@@ -45,7 +47,9 @@ std::vector<RunningJob> RunningJobs() {
     if (!file.starts_with("job-")) continue;
     const std::string path = *folder + "/" + file;
     const absl::StatusOr<Fd> fd = OpenFile(path, O_RDONLY);
-    struct flock lock { .l_type = F_RDLCK };
+    struct flock lock {
+      .l_type = F_RDLCK
+    };
     if (!fd.ok() || fcntl(fd->get(), F_OFD_GETLK, &lock) != 0 || lock.l_type == F_UNLCK) continue;
     const absl::StatusOr<HostPort> address = ParseHostPort(file.substr(4));
     const absl::StatusOr<std::string> name = ReadFile(path, 4096);

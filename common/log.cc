@@ -21,7 +21,10 @@ bool as_json = false;
 std::string Quoted(std::string_view text) {
   std::string quoted = "\"";
   for (const char c : PlainText(text)) {
-    quoted += c == '\n' ? "\\n" : c == '\t' ? "\\t" : c == '"' || c == '\\' ? std::string{'\\', c} : std::string(1, c);
+    quoted += c == '\n'               ? "\\n"
+              : c == '\t'             ? "\\t"
+              : c == '"' || c == '\\' ? std::string{'\\', c}
+                                      : std::string(1, c);
   }
   return quoted + "\"";
 }
@@ -39,9 +42,12 @@ void LogAsJson() { as_json = true; }
 
 void Log(LogLevel level, std::string_view message) {
   if (as_json) {
-    return Queue().Write(fmt::format("{{\"time\": {:.3f}, \"level\": \"{}\", \"source\": {}, \"message\": {}}}\n", UnixSeconds(),
-                                     level == LogLevel::kError ? "error" : level == LogLevel::kWarning ? "warning" : "info",
-                                     Quoted(Name()), Quoted(message)));
+    return Queue().Write(fmt::format(
+        "{{\"time\": {:.3f}, \"level\": \"{}\", \"source\": {}, \"message\": {}}}\n", UnixSeconds(),
+        level == LogLevel::kError     ? "error"
+        : level == LogLevel::kWarning ? "warning"
+                                      : "info",
+        Quoted(Name()), Quoted(message)));
   }
   // A rank's progress bar may be standing on the terminal's current line.
   static const char* const clear_line = isatty(STDERR_FILENO) != 0 ? "\r\x1b[K" : "";

@@ -57,18 +57,22 @@ struct Index {
   }
 };
 
-// The length of the colour code, HTML entity or tag, or escaped line end that starts the text, or 0.
+// The length of the colour code, HTML entity or tag, or escaped line end that starts the text, or
+// 0.
 size_t MarkupLength(std::string_view text) {
   for (const std::string_view start : {"\x1b[", "\\x1b[", "\\033[", "\\u001b[", "^[[", "["}) {
     if (!text.starts_with(start)) continue;
     const size_t end = text.substr(0, 32).find_first_not_of("0123456789;", start.size());
-    if (end != std::string_view::npos && (text[end] == 'm' || text[end] == 'K') && (start != "[" || end > 1)) return end + 1;
+    if (end != std::string_view::npos && (text[end] == 'm' || text[end] == 'K') &&
+        (start != "[" || end > 1))
+      return end + 1;
   }
   if (text[0] == '&') {
     const size_t end = text.substr(0, 8).find_first_of("; ");
     if (end != std::string_view::npos && text[end] == ';') return end + 1;
   }
-  for (const std::string_view tag : {"<br>", "<br/>", "<br />", "<em>", "</em>", "<b>", "</b>", "\\n"}) {
+  for (const std::string_view tag :
+       {"<br>", "<br/>", "<br />", "<em>", "</em>", "<b>", "</b>", "\\n"}) {
     if (text.starts_with(tag)) return tag.size();
   }
   return 0;
@@ -89,8 +93,11 @@ std::optional<Diagnosis> LogReader::Finish() {
   if (!done()) Scan(true);
   if (cause_ && cause_->rule->name == "versions") {
     const int64_t driver = ParseInteger(driver_version_).value_or(0);
-    if (driver > 0) cause_->summary += fmt::format("; the driver supports CUDA {}.{}", driver / 1000, driver % 1000 / 10);
-    if (!nccl_cuda_version_.empty()) cause_->summary += "; NCCL was built for CUDA " + nccl_cuda_version_;
+    if (driver > 0)
+      cause_->summary +=
+          fmt::format("; the driver supports CUDA {}.{}", driver / 1000, driver % 1000 / 10);
+    if (!nccl_cuda_version_.empty())
+      cause_->summary += "; NCCL was built for CUDA " + nccl_cuda_version_;
   }
   return cause_ ? cause_ : symptom_;
 }
@@ -121,7 +128,8 @@ void LogReader::Scan(bool last) {
   Squeeze();
   const size_t limit = last ? text_.size() : text_.size() - kContext;
   const std::string_view squeezed = squeezed_;
-  for (size_t i = 0; i + 8 <= squeezed.size() && places_[i] < limit + (done() ? kContext : 0); ++i) {
+  for (size_t i = 0; i + 8 <= squeezed.size() && places_[i] < limit + (done() ? kContext : 0);
+       ++i) {
     if (!index.starts[Index::Hash(&squeezed[i])] || places_[i] < scanned_) continue;
     for (const auto& [phrase, rule] : index.phrases) {
       if (squeezed.substr(i).starts_with(phrase)) Consider(*rule, i, i + phrase.size());
@@ -130,7 +138,8 @@ void LogReader::Scan(bool last) {
   NoteVersions();
   if (last) return;
   scanned_ = kContext;
-  lines_before_ += std::count(text_.begin(), text_.begin() + static_cast<ptrdiff_t>(limit - kContext), '\n');
+  lines_before_ +=
+      std::count(text_.begin(), text_.begin() + static_cast<ptrdiff_t>(limit - kContext), '\n');
   text_.erase(0, limit - kContext);
 }
 
@@ -140,14 +149,21 @@ void LogReader::Consider(const LogRule& rule, size_t begin, size_t end) {
   const size_t from = begin - std::min(begin, kNear);
   const std::string_view around = std::string_view(squeezed_).substr(from, end + kNear - from);
   const std::vector<std::string_view> near = Split(rule.near, '|');
-  if (std::none_of(near.begin(), near.end(), [&](std::string_view phrase) { return around.find(Squeezed(phrase)) != std::string_view::npos; })) return;
+  if (std::none_of(near.begin(), near.end(), [&](std::string_view phrase) {
+        return around.find(Squeezed(phrase)) != std::string_view::npos;
+      }))
+    return;
 
   const size_t first = places_[begin];
   const size_t last = places_[end - 1];
-  const uint64_t line = lines_before_ + 1 + std::count(text_.begin(), text_.begin() + static_cast<ptrdiff_t>(first), '\n');
+  const uint64_t line =
+      lines_before_ + 1 +
+      std::count(text_.begin(), text_.begin() + static_cast<ptrdiff_t>(first), '\n');
   if (best && best->line != line) return;
-  const size_t start = std::max(text_.rfind('\n', first) + 1, first - std::min(first, kQuoteMargin));
-  std::string quote = text_.substr(start, std::min(text_.find('\n', last), last + kQuoteMargin) - start);
+  const size_t start =
+      std::max(text_.rfind('\n', first) + 1, first - std::min(first, kQuoteMargin));
+  std::string quote =
+      text_.substr(start, std::min(text_.find('\n', last), last + kQuoteMargin) - start);
   std::replace(quote.begin(), quote.end(), '\n', ' ');
   best = {&rule, line, std::string(Trim(PlainText(quote))), std::string(rule.summary)};
 }
@@ -160,7 +176,9 @@ void LogReader::NoteVersions() {
     for (const char* at = squeezed_.data(); version.empty(); at += label.size()) {
       at = static_cast<const char*>(memmem(at, end - at, label.data(), label.size()));
       if (at == nullptr) return;
-      if (std::regex_search(at + label.size(), end, match, rest, std::regex_constants::match_continuous)) version = match[1];
+      if (std::regex_search(at + label.size(), end, match, rest,
+                            std::regex_constants::match_continuous))
+        version = match[1];
     }
   };
   static const std::regex driver(R"((\d{5}))");

@@ -51,9 +51,10 @@ struct OutputQueue::Shared {
       if (!HasWork()) return;
       std::string text = std::exchange(queued, {});
       if (dropped > 0) {
-        text += fmt::format("[rollcall: dropped {} bytes here, because the output is read too "
-                            "slowly; --log-dir keeps all that ranks print]\n",
-                            std::exchange(dropped, 0));
+        text += fmt::format(
+            "[rollcall: dropped {} bytes here, because the output is read too "
+            "slowly; --log-dir keeps all that ranks print]\n",
+            std::exchange(dropped, 0));
       }
       writing = true;
       lock.unlock();

@@ -102,11 +102,14 @@ std::string OwnProgram() {
   // Read once, since the link changes if the file is replaced while the job runs.
   static const std::string program = [] {
     std::array<char, PATH_MAX> path{};
-    std::string own = readlink("/proc/self/exe", path.data(), path.size() - 1) > 0 ? path.data() : "rollcall";
+    std::string own =
+        readlink("/proc/self/exe", path.data(), path.size() - 1) > 0 ? path.data() : "rollcall";
     // In the relocatable archive this process is the loader, and is started through bin/.
     constexpr std::string_view kLoader = "/lib/loader/";
     const size_t at = own.rfind(kLoader);
-    return at != std::string::npos && at + kLoader.size() == own.rfind('/') + 1 ? own.replace(at, kLoader.size(), "/bin/") : own;
+    return at != std::string::npos && at + kLoader.size() == own.rfind('/') + 1
+               ? own.replace(at, kLoader.size(), "/bin/")
+               : own;
   }();
   return program;
 }

@@ -11,8 +11,7 @@ uint64_t RandomId();
 class SeededRandom {
  public:
   // Different streams of one seed are independent.
-  explicit SeededRandom(uint64_t seed, uint64_t stream = 0)
-      : state_(Mix(Mix(seed) + stream)) {}
+  explicit SeededRandom(uint64_t seed, uint64_t stream = 0) : state_(Mix(Mix(seed) + stream)) {}
 
   uint64_t Next() { return Mix(state_ += 0x9E3779B97F4A7C15); }
   // In [0, bound).

@@ -16,8 +16,9 @@ void ServiceManager::Tick() {
   if (name[0] == '@') address.sun_path[0] = '\0';
   const std::string_view message = ready_ ? "WATCHDOG=1" : "READY=1";
   const Fd fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  const ssize_t sent = sendto(fd.get(), message.data(), message.size(), MSG_NOSIGNAL, reinterpret_cast<sockaddr*>(&address),
-                              offsetof(sockaddr_un, sun_path) + length);
+  const ssize_t sent =
+      sendto(fd.get(), message.data(), message.size(), MSG_NOSIGNAL,
+             reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + length);
   ready_ = ready_ || sent > 0;
   told_ = Instant::Now();
 }

@@ -53,8 +53,9 @@ class SpecReader {
       return BadInput(R"(expected a map such as {{"cluster": {{"worker": ["host:2222"]}}}})");
     }
     if (const Node* sparse = root.Find("sparsecluster")) {
-      return sparse->Error("sparseCluster does not list the whole group; turn off "
-                           "enableDynamicWorker in the TFJob");
+      return sparse->Error(
+          "sparseCluster does not list the whole group; turn off "
+          "enableDynamicWorker in the TFJob");
     }
     const Node* cluster = root.Find("cluster");
     RETURN_IF_ERROR(ReadJobs(cluster != nullptr ? *cluster : root, cluster == nullptr));
@@ -201,10 +202,10 @@ class SpecReader {
       }
     }
     if (loopback != nullptr && remote != nullptr) {
-      return loopback->node->Error(fmt::format(
-          "{} is at {}, which {} on {} cannot reach; use that machine's name",
-          loopback->task.name.ToString(), loopback->task.address.ToString(),
-          remote->task.name.ToString(), remote->task.address.host));
+      return loopback->node->Error(
+          fmt::format("{} is at {}, which {} on {} cannot reach; use that machine's name",
+                      loopback->task.name.ToString(), loopback->task.address.ToString(),
+                      remote->task.name.ToString(), remote->task.address.host));
     }
     return absl::OkStatus();
   }
@@ -224,7 +225,8 @@ class SpecReader {
     const Node* index = task.Find("index");
     if (index == nullptr) {
       if (listed <= 1) return TaskName{role, 0};
-      return task.Error(fmt::format("the task has no index, and there are {}", Count(listed, role)));
+      return task.Error(
+          fmt::format("the task has no index, and there are {}", Count(listed, role)));
     }
     const int64_t number = ParseInteger(Trim(index->text)).value_or(-1);
     if (number < 0) {
@@ -233,8 +235,10 @@ class SpecReader {
                                       variable ? "; the shell did not expand the variable" : ""));
     }
     if (static_cast<size_t>(number) >= (outside ? kMaxTasks : listed)) {
-      return index->Error(fmt::format("the task's index is {}, but the cluster lists {}, counted "
-                                      "from 0", number, Count(listed, role)));
+      return index->Error(
+          fmt::format("the task's index is {}, but the cluster lists {}, counted "
+                      "from 0",
+                      number, Count(listed, role)));
     }
     return TaskName{role, static_cast<int>(number)};
   }

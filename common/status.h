@@ -46,14 +46,14 @@ int ExitStatusFor(const absl::Status& status);
 #define INVARIANT(condition) \
   ((condition) ? void() : ::rollcall::InvariantFailed(#condition, __FILE__, __LINE__))
 
-#define RETURN_IF_ERROR(expression)                                      \
-  do {                                                                   \
+#define RETURN_IF_ERROR(expression)                                               \
+  do {                                                                            \
     if (absl::Status returned_ = (expression); !returned_.ok()) return returned_; \
   } while (false)
 
 #define ROLLCALL_PASTE_(a, b) a##b
 #define ROLLCALL_PASTE(a, b) ROLLCALL_PASTE_(a, b)
-#define ASSIGN_OR_RETURN(target, expression)                                               \
-  auto ROLLCALL_PASTE(result_, __LINE__) = (expression);                                   \
+#define ASSIGN_OR_RETURN(target, expression)                                                      \
+  auto ROLLCALL_PASTE(result_, __LINE__) = (expression);                                          \
   if (!ROLLCALL_PASTE(result_, __LINE__).ok()) return ROLLCALL_PASTE(result_, __LINE__).status(); \
   target = *std::move(ROLLCALL_PASTE(result_, __LINE__))

@@ -90,9 +90,11 @@ std::string ListInWords(const std::vector<std::string>& items) {
 std::string NameRanks(const std::vector<uint32_t>& ranks) {
   std::vector<std::string> runs;
   for (size_t first = 0, end = 1; first < ranks.size(); first = end++) {
-    if (runs.size() == 12) return fmt::format("ranks {} and {} more", Join(runs, ", "), ranks.size() - first);
+    if (runs.size() == 12)
+      return fmt::format("ranks {} and {} more", Join(runs, ", "), ranks.size() - first);
     while (end < ranks.size() && ranks[end] == ranks[end - 1] + 1) ++end;
-    runs.push_back(std::to_string(ranks[first]) + (end - first == 1 ? "" : fmt::format("-{}", ranks[end - 1])));
+    runs.push_back(std::to_string(ranks[first]) +
+                   (end - first == 1 ? "" : fmt::format("-{}", ranks[end - 1])));
   }
   return (ranks.size() == 1 ? "rank " : "ranks ") + Join(runs, ", ");
 }

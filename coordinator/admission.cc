@@ -101,7 +101,8 @@ std::optional<v1::Refusal> Admission::CheckClaim(const v1::Hello& hello, Task& t
     task.claimed = job_.now;
     return Refuse(hello, v1::Refusal::TASK_TAKEN,
                   fmt::format("the coordinator was restarted, and the agent that held {} may "
-                              "still be training", task.name));
+                              "still be training",
+                              task.name));
   }
   return std::nullopt;
 }
@@ -219,7 +220,8 @@ void Disband(Job& job) {
       const auto& ranks = task.report.ranks();
       const bool fenced = std::all_of(ranks.begin(), ranks.end(), [&](const v1::RankReport& rank) {
         const bool doomed = std::count(task.kill.begin(), task.kill.end(), rank.launch()) > 0;
-        return doomed || rank.has_exit() || !rank.has_state() || Member{&task, &rank}.State().fenced();
+        return doomed || rank.has_exit() || !rank.has_state() ||
+               Member{&task, &rank}.State().fenced();
       });
       if (!fenced) task.distrust_through = job.generation.number();
     }

@@ -28,13 +28,15 @@ v1::Stop MakeStop(int signal, int exit_status, const std::string& reason) {
 v1::JobStatus Abridged(v1::JobStatus status) {
   constexpr int kMostTasks = 1024;
   status.clear_incidents();
-  if (status.tasks_size() > kMostTasks) status.mutable_tasks()->DeleteSubrange(kMostTasks, status.tasks_size() - kMostTasks);
+  if (status.tasks_size() > kMostTasks)
+    status.mutable_tasks()->DeleteSubrange(kMostTasks, status.tasks_size() - kMostTasks);
   return status;
 }
 
 uint64_t ProgressMark(const v1::Report& report) {
   uint64_t mark = 0;
-  for (const v1::RankReport& rank : report.ranks()) mark += rank.progress().version() + rank.launch();
+  for (const v1::RankReport& rank : report.ranks())
+    mark += rank.progress().version() + rank.launch();
   return mark;
 }
 
@@ -70,12 +72,15 @@ void Core::OnMessage(ConnectionId from, const v1::AgentMessage& message) {
   if (message.has_hello()) task->directive_due = urgent_ = true;
   if (message.has_report()) OnReport(*task, message.report());
   if (message.has_request()) OnRequest(from, *task, message.request());
-  if (message.has_stack() && task->member && message.stack().rank() - task->assignment.first_rank() < task->rank_count) {
+  if (message.has_stack() && task->member &&
+      message.stack().rank() - task->assignment.first_rank() < task->rank_count) {
     watch_.OnStack(message.stack());
   }
-  if (message.has_roster_request() && task->member && message.roster_request().id() == job_.generation.id()) {
+  if (message.has_roster_request() && task->member &&
+      message.roster_request().id() == job_.generation.id()) {
     if (std::optional<v1::Roster> roster = RosterOf(job_)) {
-      *effects_.send.emplace_back(from, v1::CoordinatorMessage()).second.mutable_roster() = *std::move(roster);
+      *effects_.send.emplace_back(from, v1::CoordinatorMessage()).second.mutable_roster() =
+          *std::move(roster);
     }
   }
 }
@@ -103,7 +108,8 @@ void Core::OnReport(Task& task, const v1::Report& report) {
   if (report.directive() < task.directive && report.revision() == task.report.revision()) {
     task.directive_due = true;
   }
-  if (task.member && ProgressMark(report) != ProgressMark(task.report)) job_.last_progress = job_.now;
+  if (task.member && ProgressMark(report) != ProgressMark(task.report))
+    job_.last_progress = job_.now;
   task.report = report;
 
   if (report.resident() && !std::exchange(job_.resident, true)) job_.Announce();
@@ -132,8 +138,8 @@ void Core::OnRequest(ConnectionId from, const Task& task, const v1::StoreRequest
   }
   for (KeyStore::Answer& answer : answers) {
     if (TaskOf(answer.connection) == nullptr) continue;
-    *effects_.send.emplace_back(answer.connection, v1::CoordinatorMessage()).second.mutable_reply() =
-        std::move(answer.reply);
+    *effects_.send.emplace_back(answer.connection, v1::CoordinatorMessage())
+         .second.mutable_reply() = std::move(answer.reply);
   }
 }
 
@@ -193,7 +199,9 @@ Effects Core::Advance() {
     last_step_ = job_.now;
     if (job_.generation.number() > 0 && !job_.outcome) {
       const auto& incidents = job_.journal.incidents();
-      const bool mending = std::any_of(incidents.begin(), incidents.end(), [](const v1::Incident& each) { return each.open() && each.interrupted(); });
+      const bool mending =
+          std::any_of(incidents.begin(), incidents.end(),
+                      [](const v1::Incident& each) { return each.open() && each.interrupted(); });
       job_.ledger.Pass(job_.now, mending || job_.stage != Stage::kRunning);
     }
     for (std::optional<Stage> before; before != job_.stage;) {
@@ -216,7 +224,8 @@ Effects Core::Advance() {
     // Until the run has begun, a record would hide that of a run which the agents may yet claim.
     v1::RunRecord record = Record();
     const std::string summary = record.SerializeAsString();
-    if ((job_.generation.number() > 0 || job_.outcome) && std::exchange(recorded_, summary) != summary) {
+    if ((job_.generation.number() > 0 || job_.outcome) &&
+        std::exchange(recorded_, summary) != summary) {
       record.set_furthest_step(job_.furthest_step);
       if (job_.outcome) *record.mutable_last_status() = Abridged(Status());
       effects_.record = std::move(record);
@@ -232,7 +241,8 @@ void Core::Step() {
   if (job_.stop && (job_.stop->force() || job_.now - job_.stop_since > job_.options.stop_timeout)) {
     const bool second_interrupt = job_.stop->force();
     job_.stop->set_force(true);
-    EndStopped(second_interrupt ? " The ranks were killed." : " The ranks were killed at --stop-timeout.");
+    EndStopped(second_interrupt ? " The ranks were killed."
+                                : " The ranks were killed at --stop-timeout.");
   } else if (job_.stage == Stage::kGathering) {
     Gather();
   } else if (job_.stage == Stage::kRunning) {
@@ -241,7 +251,8 @@ void Core::Step() {
     recovery_.NoteFaults({});
     if (const auto decision = recovery_.TryCloseFence()) {
       not_before_ = job_.now + decision->delay;
-      if (!decision->give_up.empty()) End(v1::FAILED, kExitFailed, "The job failed: " + decision->give_up);
+      if (!decision->give_up.empty())
+        End(v1::FAILED, kExitFailed, "The job failed: " + decision->give_up);
     }
   }
 }
@@ -270,7 +281,8 @@ void Core::Gather() {
         "{} did not {} within {} (--join-timeout)",
         missing.empty() ? "enough tasks" : ListInWords(NamesOf(missing)),
         job_.generation.number() == 0 ? "join" : "come back", Describe(job_.options.join_timeout));
-    if (job_.generation.number() == 0) return End(v1::FAILED, kExitFailed, "The job failed: " + why + ".");
+    if (job_.generation.number() == 0)
+      return End(v1::FAILED, kExitFailed, "The job failed: " + why + ".");
     job_.adoption.reset();
     return BeginStop(MakeStop(SIGTERM, kExitRequeue, why));
   }
@@ -286,10 +298,13 @@ void Core::Gather() {
 bool Core::PassPreflight(const std::vector<Task*>& group) {
   Preflight found = CompareMachines(group);
   // Other commands bring their own libraries and choose their own devices.
-  if (!job_.resident) found.warnings.insert(found.warnings.end(), found.errors.begin(), found.errors.end());
-  for (const std::string& warning : found.warnings) job_.journal.Note(v1::Event::WARNING, "preflight", warning);
+  if (!job_.resident)
+    found.warnings.insert(found.warnings.end(), found.errors.begin(), found.errors.end());
+  for (const std::string& warning : found.warnings)
+    job_.journal.Note(v1::Event::WARNING, "preflight", warning);
   if (!job_.resident || found.errors.empty()) return true;
-  End(v1::FAILED, kExitFailed, PlainText("The job failed its preflight. " + Join(found.errors, " ")));
+  End(v1::FAILED, kExitFailed,
+      PlainText("The job failed its preflight. " + Join(found.errors, " ")));
   return false;
 }
 
@@ -314,11 +329,10 @@ void Core::Run() {
   }
   if (all_done && stopped && job_.stop) return EndStopped("");
   if (all_done && !stopped) {
-
-    return End(v1::SUCCEEDED, kExitDone,
-               fmt::format("The job succeeded: {} finished{}{}.", Count(job_.world_size, "rank"),
-                           job_.latest_step > 0 ? " " + Count(job_.latest_step, "step") : "",
-                           Toll()));
+    return End(
+        v1::SUCCEEDED, kExitDone,
+        fmt::format("The job succeeded: {} finished{}{}.", Count(job_.world_size, "rank"),
+                    job_.latest_step > 0 ? " " + Count(job_.latest_step, "step") : "", Toll()));
   }
   if (const std::string reason = ReasonToRegroup(job_, members); !reason.empty()) {
     job_.journal.Note(v1::Event::INFO, "regroup", "regrouping: " + reason);
@@ -340,7 +354,8 @@ void Core::PassBarriers(const std::vector<Member>& members) {
 void Core::AgreeOnStop(const std::vector<Member>& members) {
   uint64_t latest = 0;
   for (const Member& member : members) {
-    const bool owes = member.rank->progress().stop_checks() > 0 && member.rank->stop_bound() == 0 && !member.rank->has_exit();
+    const bool owes = member.rank->progress().stop_checks() > 0 && member.rank->stop_bound() == 0 &&
+                      !member.rank->has_exit();
     if (owes || !member.task->report.has_stop()) return;
     latest = std::max(latest, member.rank->stop_bound());
   }
@@ -376,7 +391,9 @@ void Core::BeginStop(const v1::Stop& stop) {
 
 std::string Core::Toll() const {
   if (job_.journal.incidents().empty()) return ", with no incident";
-  return fmt::format(", with {} and {} lost", Count(job_.journal.incidents().back().id(), "incident"), Describe(job_.ledger.lost()));
+  return fmt::format(", with {} and {} lost",
+                     Count(job_.journal.incidents().back().id(), "incident"),
+                     Describe(job_.ledger.lost()));
 }
 
 void Core::EndStopped(const std::string& how) {

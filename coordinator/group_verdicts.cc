@@ -22,8 +22,10 @@ struct Wait {
   }
 
   std::string Name() const {
-    return fmt::format("{}{}{}", collective->kind(), collective->number() == 0 ? "" : fmt::format(" {}", collective->number()),
-                       collective->group() == "0" ? "" : " of process group " + collective->group());
+    return fmt::format(
+        "{}{}{}", collective->kind(),
+        collective->number() == 0 ? "" : fmt::format(" {}", collective->number()),
+        collective->group() == "0" ? "" : " of process group " + collective->group());
   }
 };
 
@@ -32,7 +34,8 @@ std::vector<Wait> FindWaits(const std::vector<Member>& members) {
   for (const Member& member : members) {
     for (const v1::Pending& pending : PendingOf(member)) {
       // Groups that were split from one may share a name, but not a first rank.
-      const std::tuple key(pending.group(), pending.ranks().empty() ? 0 : pending.ranks(0), pending.number(), pending.kind() + pending.shape());
+      const std::tuple key(pending.group(), pending.ranks().empty() ? 0 : pending.ranks(0),
+                           pending.number(), pending.kind() + pending.shape());
       waits.try_emplace(key, Wait{&pending}).first->second.members.push_back(member);
     }
   }
@@ -46,28 +49,38 @@ std::vector<std::string> Accounts(const std::vector<Wait>& waits) {
   std::vector<std::string> lines;
   for (size_t i = 0; i < std::min<size_t>(waits.size(), 8); ++i) {
     std::vector<std::string> ranks;
-    for (const Member& member : waits[i].members) ranks.push_back(std::to_string(member.rank->rank()));
+    for (const Member& member : waits[i].members)
+      ranks.push_back(std::to_string(member.rank->rank()));
     const std::string& shape = waits[i].collective->shape();
-    lines.push_back(fmt::format("{} {} in {}{}", ranks.size() == 1 ? "rank" : "ranks", ListInWords(ranks), waits[i].Name(),
+    lines.push_back(fmt::format("{} {} in {}{}", ranks.size() == 1 ? "rank" : "ranks",
+                                ListInWords(ranks), waits[i].Name(),
                                 shape.empty() ? "" : " (" + shape + ")"));
   }
   return lines;
 }
 
 // Every rank waits for another.
-Verdict JudgeDeadlock(const std::vector<Member>& members, const std::vector<Wait>& waits, absl::Duration stalled) {
+Verdict JudgeDeadlock(const std::vector<Member>& members, const std::vector<Wait>& waits,
+                      absl::Duration stalled) {
   for (const Wait& wait : waits) {
-    const size_t size = wait.collective->ranks().empty() ? members.size() : wait.collective->ranks_size();
+    const size_t size =
+        wait.collective->ranks().empty() ? members.size() : wait.collective->ranks_size();
     if (wait.members.size() < size) continue;
-    Verdict verdict(v1::Incident::TRANSPORT_HANG,
-                    fmt::format("The transport hangs: all of its ranks have been inside {} for {}, among them {}.", wait.Name(),
-                                Describe(stalled), DescribeAll(wait.members)));
+    Verdict verdict(
+        v1::Incident::TRANSPORT_HANG,
+        fmt::format(
+            "The transport hangs: all of its ranks have been inside {} for {}, among them {}.",
+            wait.Name(), Describe(stalled), DescribeAll(wait.members)));
     verdict.incident.set_remedy(kTransportRemedy);
     return verdict;
   }
-  Verdict verdict(v1::Incident::COLLECTIVE_MISMATCH, fmt::format("Ranks wait in collectives that do not match: {}.", Join(Accounts(waits), "; ")));
+  Verdict verdict(
+      v1::Incident::COLLECTIVE_MISMATCH,
+      fmt::format("Ranks wait in collectives that do not match: {}.", Join(Accounts(waits), "; ")));
   if (waits.size() == 2 && waits[0].members.size() != waits[1].members.size()) {
-    for (const Member& member : waits[waits[0].members.size() < waits[1].members.size() ? 0 : 1].members) verdict.Blame(member);
+    for (const Member& member :
+         waits[waits[0].members.size() < waits[1].members.size() ? 0 : 1].members)
+      verdict.Blame(member);
   }
   verdict.incident.set_remedy("Every rank must call the same collectives in the same order.");
   return verdict;
@@ -77,11 +90,13 @@ Verdict JudgeDeadlock(const std::vector<Member>& members, const std::vector<Wait
 
 const google::protobuf::RepeatedPtrField<v1::Pending>& PendingOf(const Member& member) {
   const v1::Sight& sight = member.rank->sight();
-  const bool current = sight.page_version() == member.rank->progress().version() && !member.rank->has_exit();
+  const bool current =
+      sight.page_version() == member.rank->progress().version() && !member.rank->has_exit();
   return (current ? sight : v1::Sight::default_instance()).pending();
 }
 
-std::optional<Verdict> JudgeProcessGroups(const std::vector<Member>& members, absl::Duration stalled) {
+std::optional<Verdict> JudgeProcessGroups(const std::vector<Member>& members,
+                                          absl::Duration stalled) {
   const std::vector<Wait> waits = FindWaits(members);
   if (waits.empty()) return std::nullopt;
   // A rank that holds others up only because it waits in another group is a bystander.
@@ -93,19 +108,25 @@ std::optional<Verdict> JudgeProcessGroups(const std::vector<Member>& members, ab
       ++waiting;
       continue;
     }
-    const auto wait = std::find_if(waits.begin(), waits.end(), [&](const Wait& each) { return each.Needs(member); });
+    const auto wait = std::find_if(waits.begin(), waits.end(),
+                                   [&](const Wait& each) { return each.Needs(member); });
     if (wait == waits.end()) continue;
     absent.push_back(member);
     if (missed == nullptr) missed = &*wait;
   }
-  Verdict verdict = missed == nullptr
-      ? JudgeDeadlock(members, waits, stalled)
-      : Verdict(absent[0].Done() ? v1::Incident::RANK_LEFT_EARLY : v1::Incident::RANK_STUCK,
-                fmt::format("{} {} {}; {} {} waited {}.", DescribeAll(absent),
-                            absent[0].Done() ? "left without entering" : absent.size() == 1 ? "has not entered" : "have not entered",
-                            missed->Name(), Count(waiting, "other rank"), waiting == 1 ? "has" : "have", Describe(stalled)));
+  Verdict verdict =
+      missed == nullptr
+          ? JudgeDeadlock(members, waits, stalled)
+          : Verdict(absent[0].Done() ? v1::Incident::RANK_LEFT_EARLY : v1::Incident::RANK_STUCK,
+                    fmt::format("{} {} {}; {} {} waited {}.", DescribeAll(absent),
+                                absent[0].Done()     ? "left without entering"
+                                : absent.size() == 1 ? "has not entered"
+                                                     : "have not entered",
+                                missed->Name(), Count(waiting, "other rank"),
+                                waiting == 1 ? "has" : "have", Describe(stalled)));
   for (const Member& member : absent) verdict.Blame(member).replace.push_back(member);
-  if (missed != nullptr) verdict.incident.set_remedy("If this work is meant to take long, wrap it in rollcall.phase().");
+  if (missed != nullptr)
+    verdict.incident.set_remedy("If this work is meant to take long, wrap it in rollcall.phase().");
   verdict.incident.set_evidence(Join(Accounts(waits), "\n"));
   return verdict;
 }

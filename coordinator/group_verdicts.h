@@ -12,6 +12,7 @@ namespace rollcall::coordinator {
 const google::protobuf::RepeatedPtrField<v1::Pending>& PendingOf(const Member& member);
 
 // Nothing if no rank is inside one.
-std::optional<Verdict> JudgeProcessGroups(const std::vector<Member>& members, absl::Duration stalled);
+std::optional<Verdict> JudgeProcessGroups(const std::vector<Member>& members,
+                                          absl::Duration stalled);
 
 }  // namespace rollcall::coordinator

@@ -26,7 +26,8 @@ constexpr int64_t kMaxRows = 10'000;
 using Parameter = std::variant<int64_t, std::string, const google::protobuf::MessageLite*>;
 using RowReader = std::function<bool(sqlite3_stmt*)>;
 
-absl::Status Execute(sqlite3* database, const char* sql, const std::vector<Parameter>& parameters = {},
+absl::Status Execute(sqlite3* database, const char* sql,
+                     const std::vector<Parameter>& parameters = {},
                      const RowReader& read = nullptr) {
   sqlite3_stmt* statement = nullptr;
   int result = sqlite3_prepare_v2(database, sql, -1, &statement, nullptr);
@@ -96,8 +97,10 @@ absl::Status History::Prepare() {
   });
   if (!read.ok()) return BadInput("{}; move it away, or use another --state-dir", Message(read));
   if (version > kSchemaVersion) {
-    return BadInput("it has schema version {}, and this release reads up to {}; upgrade Rollcall, "
-                    "or use another --state-dir", version, kSchemaVersion);
+    return BadInput(
+        "it has schema version {}, and this release reads up to {}; upgrade Rollcall, "
+        "or use another --state-dir",
+        version, kSchemaVersion);
   }
   if (!lock_.valid()) return absl::OkStatus();
   // With a write-ahead log a commit needs no fsync, which would lie on the path of every regroup.
@@ -112,8 +115,9 @@ absl::Status History::Prepare() {
 absl::StatusOr<std::optional<v1::SavedRun>> History::NewestRun(const std::string& job) {
   v1::SavedRun saved;
   absl::Status status =
-      Execute(database_.get(), "SELECT record FROM runs WHERE ?1 IN (job, '') ORDER BY position DESC LIMIT 1",
-              {job}, [&](sqlite3_stmt* row) { return Parse(row, saved.mutable_record()); });
+      Execute(database_.get(),
+              "SELECT record FROM runs WHERE ?1 IN (job, '') ORDER BY position DESC LIMIT 1", {job},
+              [&](sqlite3_stmt* row) { return Parse(row, saved.mutable_record()); });
   const auto run = static_cast<int64_t>(saved.record().run());
   status.Update(Execute(database_.get(),
                         "SELECT incident FROM (SELECT * FROM incidents WHERE run = ? "
@@ -165,11 +169,13 @@ absl::Status History::WritePending() {
   for (const v1::Event& event : pending_.events) {
     RETURN_IF_ERROR(Execute(database,
                             "INSERT INTO events SELECT ?1, coalesce(max(id), 0) + 1, ?2 "
-                            "FROM events WHERE run = ?1", {run, &event}));
+                            "FROM events WHERE run = ?1",
+                            {run, &event}));
   }
   for (const char* table : {"incidents", "events"}) {
     const std::string trim = fmt::format(
-        "DELETE FROM {0} WHERE run = ?1 AND id <= (SELECT max(id) FROM {0} WHERE run = ?1) - ?2", table);
+        "DELETE FROM {0} WHERE run = ?1 AND id <= (SELECT max(id) FROM {0} WHERE run = ?1) - ?2",
+        table);
     RETURN_IF_ERROR(Execute(database, trim.c_str(), {run, kMaxRows}));
   }
   return Execute(database, "COMMIT");

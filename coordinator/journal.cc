@@ -23,14 +23,15 @@ uint32_t Journal::Open(v1::Incident incident, uint32_t replacing) {
   incident.set_open(true);
   incident.set_time(earlier != nullptr ? earlier->time() : time_);
   if (incident.interrupted()) incident.set_interrupted_time(time_);
-  if (earlier != nullptr && earlier->kind() == incident.kind()) incident.set_stack(earlier->stack());
+  if (earlier != nullptr && earlier->kind() == incident.kind())
+    incident.set_stack(earlier->stack());
   for (std::string* text :
        {incident.mutable_summary(), incident.mutable_evidence(), incident.mutable_remedy()}) {
     *text = PlainText(*text);
   }
   Note(incident.interrupted() ? v1::Event::ERROR : v1::Event::WARNING, "incident",
-       fmt::format("incident {}: {}\n{}{}", id, incident.summary(),
-                   Indent(incident.evidence(), ""), incident.remedy()));
+       fmt::format("incident {}: {}\n{}{}", id, incident.summary(), Indent(incident.evidence(), ""),
+                   incident.remedy()));
 
   if (earlier == nullptr) incidents_.push_back(incident);
   Update(id, [&](v1::Incident& entry) { entry = incident; });

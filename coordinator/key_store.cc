@@ -61,8 +61,9 @@ std::vector<KeyStore::Answer> KeyStore::Set(ConnectionId from, const v1::StoreRe
     return {Refuse(from, request, fmt::format("a value has at most {} bytes", kMaxValueBytes))};
   }
   if (values_.size() >= kMaxKeys || bytes_ + value.size() > kMaxTotalBytes) {
-    return {Refuse(from, request, fmt::format("a generation holds at most {} keys and {} MiB",
-                                              kMaxKeys, kMaxTotalBytes >> 20))};
+    return {Refuse(from, request,
+                   fmt::format("a generation holds at most {} keys and {} MiB", kMaxKeys,
+                               kMaxTotalBytes >> 20))};
   }
   values_[key] = value;
   bytes_ += value.size();

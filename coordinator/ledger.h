@@ -24,7 +24,9 @@ class Ledger {
   void WriteOff(absl::Duration wasted) { lost_ = std::min(total_, lost_ + wasted); }
 
   absl::Duration lost() const { return lost_; }
-  double useful_share() const { return total_ > absl::ZeroDuration() ? 1 - absl::FDivDuration(lost_, total_) : 1; }
+  double useful_share() const {
+    return total_ > absl::ZeroDuration() ? 1 - absl::FDivDuration(lost_, total_) : 1;
+  }
 
  private:
   std::optional<Instant> last_;

@@ -87,7 +87,8 @@ void FormGeneration(Job& job, const std::vector<Task*>& group, uint64_t id) {
     assignment.set_task_count(group.size());
     assignment.set_own_host(task->address.host);
     if (other != group.end()) {
-      assignment.set_peer_host(IsSameHost(task->address.host, leader) ? (*other)->address.host : leader);
+      assignment.set_peer_host(IsSameHost(task->address.host, leader) ? (*other)->address.host
+                                                                      : leader);
     }
     assignment.set_restarts(job.restarts);
     assignment.set_max_restarts(job.MaxRestarts());
@@ -100,10 +101,11 @@ void FormGeneration(Job& job, const std::vector<Task*>& group, uint64_t id) {
   job.journal.UpdateOpen([&](v1::Incident& incident) {
     if (incident.interrupted()) incident.set_regrouped_time(job.journal.time());
   });
-  job.journal.Note(v1::Event::INFO, "generation",
-                   fmt::format("generation {}: {} on {}{}", job.generation.number(),
-                               Count(job.world_size, "rank"), Count(group.size(), "task"),
-                               group.size() < job.tasks.size() ? fmt::format(" of {}", job.tasks.size()) : ""));
+  job.journal.Note(
+      v1::Event::INFO, "generation",
+      fmt::format("generation {}: {} on {}{}", job.generation.number(),
+                  Count(job.world_size, "rank"), Count(group.size(), "task"),
+                  group.size() < job.tasks.size() ? fmt::format(" of {}", job.tasks.size()) : ""));
 }
 
 std::string ReasonToRegroup(Job& job, const std::vector<Member>& members) {
@@ -162,7 +164,7 @@ std::string DescribeWait(Job& job) {
 }
 
 absl::StatusOr<std::string> Drain(Job& job, const std::string& name) {
-  ASSIGN_OR_RETURN(Task* task, FindTask(job, name));
+  ASSIGN_OR_RETURN(Task * task, FindTask(job, name));
   if (task->drained) return name + " is already drained.";
   const size_t others = std::count_if(job.tasks.begin(), job.tasks.end(), [&](const Task& other) {
     return &other != task && Present(job, other);
@@ -179,7 +181,7 @@ absl::StatusOr<std::string> Drain(Job& job, const std::string& name) {
 }
 
 absl::StatusOr<std::string> Resume(Job& job, const std::string& name) {
-  ASSIGN_OR_RETURN(Task* task, FindTask(job, name));
+  ASSIGN_OR_RETURN(Task * task, FindTask(job, name));
   if (!task->drained) return name + " is not drained.";
   task->drained = false;
   task->directive_due = true;

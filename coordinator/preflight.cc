@@ -34,7 +34,9 @@ std::string SharedGpus(const std::vector<Task*>& group) {
     for (const std::string& gpu : task->machine.rank_gpus()) {
       const auto [holder, fresh] = holders.emplace(gpu + host, task);
       for (const Task* sharer : {holder->second, task}) {
-        if (!fresh && (names.empty() || (names.back() != sharer->name && names.back() != task->name))) names.push_back(sharer->name);
+        if (!fresh &&
+            (names.empty() || (names.back() != sharer->name && names.back() != task->name)))
+          names.push_back(sharer->name);
       }
     }
   }
@@ -51,35 +53,51 @@ Preflight CompareMachines(const std::vector<Task*>& group) {
   for (Task* task : group) {
     const v1::Machine& machine = task->machine;
     if (!machine.rank_gpus().empty()) on_gpus.push_back(task);
-    if (!machine.rank_gpus().empty() && machine.driver_cuda() / 1000 < machine.needed_cuda() / 1000) too_old.push_back(task);
+    if (!machine.rank_gpus().empty() && machine.driver_cuda() / 1000 < machine.needed_cuda() / 1000)
+      too_old.push_back(task);
     for (const auto& [name, value] : machine.nccl_settings()) {
       if (settings.size() < 1000) settings.insert(name);
     }
   }
-  const auto differ = [](std::vector<std::string>& to, const std::string& what, const std::string& sides, const char* remedy) {
+  const auto differ = [](std::vector<std::string>& to, const std::string& what,
+                         const std::string& sides, const char* remedy) {
     if (!sides.empty()) to.push_back(fmt::format("{}: {}. {}", what, sides, remedy));
   };
   differ(result.errors, "CPU and GPU tasks are mixed",
-         Sides(group, [](const v1::Machine& machine) { return machine.rank_gpus().empty() ? "no GPU" : "GPUs"; }),
-         "Run 'rollcall doctor' where GPUs are missing, or set CUDA_VISIBLE_DEVICES= everywhere to use CPUs.");
+         Sides(group,
+               [](const v1::Machine& machine) {
+                 return machine.rank_gpus().empty() ? "no GPU" : "GPUs";
+               }),
+         "Run 'rollcall doctor' where GPUs are missing, or set CUDA_VISIBLE_DEVICES= everywhere to "
+         "use CPUs.");
   differ(result.errors, "Two ranks would share one GPU, which NCCL refuses", SharedGpus(group),
          "Lower --nproc, or give each task its own GPUs with CUDA_VISIBLE_DEVICES.");
   differ(result.errors, "NCCL versions are mixed",
-         Sides(on_gpus, [](const v1::Machine& machine) { return machine.nccl_version().empty() ? "no NCCL" : machine.nccl_version(); }),
+         Sides(on_gpus,
+               [](const v1::Machine& machine) {
+                 return machine.nccl_version().empty() ? "no NCCL" : machine.nccl_version();
+               }),
          "Install the same NCCL on every host.");
   if (!too_old.empty()) {
     const v1::Machine& machine = too_old.front()->machine;
-    result.errors.push_back(fmt::format(
-        "The NVIDIA driver is too old on {}: it supports CUDA {}.{}, and Rollcall's own ranks need CUDA {}. "
-        "Upgrade the driver; 'rollcall doctor' there has the details.",
-        ListInWords(NamesOf(too_old)), machine.driver_cuda() / 1000, machine.driver_cuda() % 1000 / 10, machine.needed_cuda() / 1000));
+    result.errors.push_back(
+        fmt::format("The NVIDIA driver is too old on {}: it supports CUDA {}.{}, and Rollcall's "
+                    "own ranks need CUDA {}. "
+                    "Upgrade the driver; 'rollcall doctor' there has the details.",
+                    ListInWords(NamesOf(too_old)), machine.driver_cuda() / 1000,
+                    machine.driver_cuda() % 1000 / 10, machine.needed_cuda() / 1000));
   }
   settings.erase("NCCL_HOSTID");
   for (const std::string& name : settings) {
     if (result.warnings.size() == kMostSettings) break;
-    differ(result.warnings, fmt::format("{:.100} differs", name), Sides(group, [&](const v1::Machine& machine) {
-             return machine.nccl_settings().contains(name) ? "'" + machine.nccl_settings().at(name) + "'" : "unset";
-           }), "Ranks whose NCCL settings differ can hang.");
+    differ(result.warnings, fmt::format("{:.100} differs", name),
+           Sides(group,
+                 [&](const v1::Machine& machine) {
+                   return machine.nccl_settings().contains(name)
+                              ? "'" + machine.nccl_settings().at(name) + "'"
+                              : "unset";
+                 }),
+           "Ranks whose NCCL settings differ can hang.");
   }
   return result;
 }

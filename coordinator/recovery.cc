@@ -19,7 +19,8 @@ bool Crashed(const Member& member) { return member.rank->has_exit() && !member.D
 // Its last words are only about a peer.
 bool ShowsSymptom(const Member& member) {
   const v1::RankExit& exit = member.rank->exit();
-  const std::optional<Diagnosis> found = exit.signal() == SIGKILL ? std::nullopt : Diagnose(exit.last_output());
+  const std::optional<Diagnosis> found =
+      exit.signal() == SIGKILL ? std::nullopt : Diagnose(exit.last_output());
   return found && found->rule->kind == LogRule::Kind::kSymptom;
 }
 
@@ -53,7 +54,6 @@ bool Recovery::AwaitsRealCause(const std::vector<Member>& members) {
 }
 
 bool Recovery::NoteFaults(const std::vector<Member>& members) {
-
   const bool any_suspect = std::any_of(job_.tasks.begin(), job_.tasks.end(), [&](const Task& task) {
     return task.member && job_.Suspect(task);
   });
@@ -91,7 +91,8 @@ void Recovery::NoteExit(const Member& member) {
         }
         incident.add_culprit_ranks(member.rank->rank());
         incident.set_bystanders(std::max(incident.bystanders(), 1U) - 1);
-        if (!Contains(incident.culprits(), member.task->name)) incident.add_culprits(member.task->name);
+        if (!Contains(incident.culprits(), member.task->name))
+          incident.add_culprits(member.task->name);
       });
       return;
     }
@@ -115,7 +116,8 @@ Verdict Recovery::LookBehind(const Member& member, Verdict exit) const {
   for (const Member& peer : job_.Members()) {
     if (!peer.Done()) continue;
     Verdict left(v1::Incident::RANK_LEFT_EARLY,
-                 fmt::format("{} left with status 0 while its peers still needed it.{}", peer.Describe(), sequel));
+                 fmt::format("{} left with status 0 while its peers still needed it.{}",
+                             peer.Describe(), sequel));
     left.incident.set_evidence(exit.incident.evidence());
     return left.Blame(peer);
   }
@@ -181,7 +183,8 @@ std::optional<RestartPolicy::Decision> Recovery::TryCloseFence() {
     if (auto verdict = JudgeFailures(job_.Members())) Convict(*std::move(verdict));
   }
   for (const Member& member : job_.Members()) {
-    if (member.rank->progress().step() > 1) step_time_ = absl::Seconds(member.rank->progress().step_seconds());
+    if (member.rank->progress().step() > 1)
+      step_time_ = absl::Seconds(member.rank->progress().step_seconds());
   }
   RestartPolicy::Decision decision = Charge(job_.now - job_.generation_since);
   watch_.Reset();
@@ -239,10 +242,11 @@ void Recovery::NoteRecovery(const std::vector<Member>& members) {
     // The loss is counted once, however many faults led to it.
     incident.set_steps_lost(std::exchange(lost, 0));
     incident.set_restored_time(job_.journal.time());
-    job_.journal.Note(v1::Event::INFO, "recovered",
-                      fmt::format("recovered from incident {} in {}. {}.", incident.id(),
-                                  Describe(absl::Seconds(job_.journal.time() -
-                                                         incident.interrupted_time())), action));
+    job_.journal.Note(
+        v1::Event::INFO, "recovered",
+        fmt::format("recovered from incident {} in {}. {}.", incident.id(),
+                    Describe(absl::Seconds(job_.journal.time() - incident.interrupted_time())),
+                    action));
   });
 }
 

@@ -40,7 +40,8 @@ RestartPolicy::Decision RestartPolicy::Decide(const Attempt& attempt) {
             (attempt.resident ? "." : ", for a command that resumes from its own checkpoint.")};
   }
   if (shows_steps && repeats_ >= kMostRepeats) {
-    return {fmt::format("{} This happened {} times in a row with no progress.", first_cause_, repeats_)};
+    return {fmt::format("{} This happened {} times in a row with no progress.", first_cause_,
+                        repeats_)};
   }
   if (attempt.restarts >= attempt.max_restarts) {
     return {fmt::format("{} The budget of {} (--max-restarts) is used up.", first_cause_,

@@ -6,13 +6,13 @@
 
 #include "common/job_registry.h"
 #include "common/log.h"
+#include "common/ports.h"
 #include "common/rpc/channel.h"
+#include "common/service_manager.h"
 #include "common/signals.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/history.h"
-#include "common/ports.h"
-#include "common/service_manager.h"
 #include "coordinator/server.h"
 #include "coordinator/web/web_server.h"
 
@@ -43,7 +43,9 @@ class Sampler {
   void Tick(const Job& job, WebServer& web) {
     if (job.latest_step == 0 || job.outcome || job.now - taken_ < absl::Seconds(1)) return;
     const auto steps = static_cast<double>(job.latest_step - std::min(job.latest_step, step_));
-    Sample sample{.time = UnixSeconds(), .steps_per_second = step_ == 0 ? 0 : steps / absl::ToDoubleSeconds(job.now - taken_)};
+    Sample sample{
+        .time = UnixSeconds(),
+        .steps_per_second = step_ == 0 ? 0 : steps / absl::ToDoubleSeconds(job.now - taken_)};
     double ranks = 0;
     for (const Task& task : job.tasks) {
       for (const v1::RankReport& rank : task.report.ranks()) {
@@ -51,7 +53,8 @@ class Sampler {
         if (progress.step_seconds() == 0) continue;
         sample.loss += (progress.loss() - sample.loss) / ++ranks;
         // A rank's own figure stays at its last value during a stall.
-        if (task.member && job.now - job.last_progress < absl::Seconds(1 + 2 * progress.step_seconds())) {
+        if (task.member &&
+            job.now - job.last_progress < absl::Seconds(1 + 2 * progress.step_seconds())) {
           sample.samples_per_second += progress.samples_per_second();
         }
       }
@@ -95,18 +98,20 @@ absl::StatusOr<int> Serve(ServeOptions options) {
     ASSIGN_OR_RETURN(saved, history->NewestRun(options.core.job));
   }
 
-  const HostPort listen = options.listen.value_or(DefaultListener(options.core.spec.CoordinatorAddress()));
+  const HostPort listen =
+      options.listen.value_or(DefaultListener(options.core.spec.CoordinatorAddress()));
   const std::string job = options.core.job;
   const size_t tasks = options.core.spec.tasks.size();
   Core core(std::move(options.core), std::move(saved), RandomId(), Now());
   ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
                    Server::Listen(listen, options.credentials, core, [&] { core.SetTime(Now()); }));
   ASSIGN_OR_RETURN(const std::unique_ptr<WebServer> web, StartWeb(options));
-  Log(LogLevel::kInfo, fmt::format("job '{}' has {}; listening on {}; watch it at {}", job, Count(tasks, "task"),
-                                   listen.ToString(), web->link()));
+  Log(LogLevel::kInfo, fmt::format("job '{}' has {}; listening on {}; watch it at {}", job,
+                                   Count(tasks, "task"), listen.ToString(), web->link()));
   const absl::StatusOr<Fd> entry =
       RegisterJob({job, {IsWildcard(listen.host) ? "localhost" : listen.host, listen.port}});
-  if (!entry.ok()) Log(LogLevel::kWarning, Message(entry.status()) + "; clients will need --coordinator");
+  if (!entry.ok())
+    Log(LogLevel::kWarning, Message(entry.status()) + "; clients will need --coordinator");
 
   bool history_failed = false;
   const auto status = [&] { return core.Status(); };
@@ -119,9 +124,11 @@ absl::StatusOr<int> Serve(ServeOptions options) {
       if (signal->number != SIGUSR1 && signal->number != SIGUSR2) core.OnSignal(signal->number);
     }
     Effects effects = core.Advance();
-    const absl::Status written = history ? history->Write(effects.record, effects.journal) : absl::OkStatus();
+    const absl::Status written =
+        history ? history->Write(effects.record, effects.journal) : absl::OkStatus();
     if (!written.ok() && !std::exchange(history_failed, true)) {
-      Log(LogLevel::kWarning, Message(written) + "; the job goes on, and its history may have gaps");
+      Log(LogLevel::kWarning,
+          Message(written) + "; the job goes on, and its history may have gaps");
     }
     for (auto& [connection, message] : effects.send) server->Send(connection, std::move(message));
     for (const ConnectionId connection : effects.close) server->Close(connection);

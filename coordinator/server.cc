@@ -41,7 +41,8 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentialsFor(const Credentials&
   // A client without a certificate gets as far as the health service.
   grpc::SslServerCredentialsOptions options(GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY);
   options.pem_root_certs = credentials.tls->authority.text;
-  options.pem_key_cert_pairs.push_back({credentials.tls->key.text, credentials.tls->certificate.text});
+  options.pem_key_cert_pairs.push_back(
+      {credentials.tls->key.text, credentials.tls->certificate.text});
   return grpc::SslServerCredentials(options);
 }
 
@@ -50,7 +51,8 @@ v1::StacksReply ViewStacks(const Core& core) {
   for (v1::StackGroup& group : core.stacks().Groups()) *reply.add_groups() = std::move(group);
   for (const Task& task : core.job().tasks) {
     for (const v1::RankReport& rank : task.report.ranks()) {
-      if (task.member && !rank.has_exit() && core.stacks().Of(rank.rank()) == nullptr) reply.add_silent_ranks(rank.rank());
+      if (task.member && !rank.has_exit() && core.stacks().Of(rank.rank()) == nullptr)
+        reply.add_silent_ranks(rank.rank());
     }
   }
   return reply;
@@ -86,31 +88,37 @@ class GrpcServer : public Server {
     builder.RegisterService(&service_);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    if (!server_) return Failed("cannot listen on {}{}", address.ToString(), credentials_.tls ? "; do --tls-cert and --tls-key belong together?" : "");
+    if (!server_)
+      return Failed("cannot listen on {}{}", address.ToString(),
+                    credentials_.tls ? "; do --tls-cert and --tls-key belong together?" : "");
     server_->GetHealthCheckService()->SetServingStatus(v1::Coordinator::service_full_name(), true);
 
     AcceptSession();
     Serve<v1::StatusRequest, v1::JobStatus>(&Service::RequestGetStatus, open_reads_,
                                             [this](const auto& request) {
-      if (request.following()) core_.NoteFollower();
-      return core_.Status();
-    });
-    Serve<v1::EventsRequest, v1::EventsReply>(&Service::RequestListEvents, open_reads_, [this](const auto& request) {
-      if (request.following()) core_.NoteFollower();
-      const auto& events = core_.job().journal.events();
-      v1::EventsReply reply;
-      reply.mutable_events()->Assign(events.begin(), events.end());
-      return reply;
-    });
-    Serve<v1::StacksRequest, v1::StacksReply>(&Service::RequestGetStacks, false, [this](const auto& request) {
-      if (request.refresh()) core_.AskStacks();
-      return ViewStacks(core_);
-    });
+                                              if (request.following()) core_.NoteFollower();
+                                              return core_.Status();
+                                            });
+    Serve<v1::EventsRequest, v1::EventsReply>(
+        &Service::RequestListEvents, open_reads_, [this](const auto& request) {
+          if (request.following()) core_.NoteFollower();
+          const auto& events = core_.job().journal.events();
+          v1::EventsReply reply;
+          reply.mutable_events()->Assign(events.begin(), events.end());
+          return reply;
+        });
+    Serve<v1::StacksRequest, v1::StacksReply>(&Service::RequestGetStacks, false,
+                                              [this](const auto& request) {
+                                                if (request.refresh()) core_.AskStacks();
+                                                return ViewStacks(core_);
+                                              });
     Serve<v1::StopRequest, v1::ControlReply>(&Service::RequestStopJob, false,
                                              [this](const auto&) { return Said(core_.Stop()); });
-    Serve<v1::TaskRequest, v1::ControlReply>(&Service::RequestDrainTask, false,
+    Serve<v1::TaskRequest, v1::ControlReply>(
+        &Service::RequestDrainTask, false,
         [this](const auto& request) { return Said(core_.Drain(request.task())); });
-    Serve<v1::TaskRequest, v1::ControlReply>(&Service::RequestResumeTask, false,
+    Serve<v1::TaskRequest, v1::ControlReply>(
+        &Service::RequestResumeTask, false,
         [this](const auto& request) { return Said(core_.Resume(request.task())); });
     return absl::OkStatus();
   }
@@ -119,7 +127,8 @@ class GrpcServer : public Server {
     void* tag = nullptr;
     bool ok = false;
     for (int handled = 0; handled < kMaxBatch; ++handled) {
-      const gpr_timespec deadline = handled == 0 ? After(timeout) : gpr_inf_past(GPR_CLOCK_MONOTONIC);
+      const gpr_timespec deadline =
+          handled == 0 ? After(timeout) : gpr_inf_past(GPR_CLOCK_MONOTONIC);
       if (queue_->AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return;
       const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
       before_call_();
@@ -155,11 +164,14 @@ class GrpcServer : public Server {
     const auto entry = context.client_metadata().find(kAuthorizationKey);
     const bool given = entry != context.client_metadata().end();
     if (credentials_.tls ? !context.auth_context()->FindPropertyValues("x509_pem_cert").empty()
-                         : given && TokensMatch({entry->second.data(), entry->second.size()}, kBearerPrefix + credentials_.token)) {
+                         : given && TokensMatch({entry->second.data(), entry->second.size()},
+                                                kBearerPrefix + credentials_.token)) {
       return grpc::Status::OK;
     }
-    const std::string why = credentials_.tls ? "it has no certificate; give --tls-cert, --tls-key and --tls-ca" : fmt::format("the token is {}; {}", given ? "not this job's" : "missing",
-                                        kHowToShareToken);
+    const std::string why =
+        credentials_.tls ? "it has no certificate; give --tls-cert, --tls-key and --tls-ca"
+                         : fmt::format("the token is {}; {}", given ? "not this job's" : "missing",
+                                       kHowToShareToken);
     core_.NoteRefusal(context.peer(), why);
     return {grpc::StatusCode::UNAUTHENTICATED, why};
   }
@@ -182,14 +194,14 @@ class GrpcServer : public Server {
 
   void Read(const std::shared_ptr<Session>& session) {
     session->stream.Read(&session->incoming, Then([this, session](bool ok) {
-                           if (ok) {
-                             core_.OnMessage(session->id, session->incoming);
-                             return Read(session);
-                           }
-                           sessions_.erase(session->id);
-                           session->context.TryCancel();
-                           core_.OnDisconnected(session->id);
-                         }));
+      if (ok) {
+        core_.OnMessage(session->id, session->incoming);
+        return Read(session);
+      }
+      sessions_.erase(session->id);
+      session->context.TryCancel();
+      core_.OnDisconnected(session->id);
+    }));
   }
 
   void Write(const std::shared_ptr<Session>& session) {
@@ -251,14 +263,16 @@ class GrpcServer : public Server {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const HostPort& address, Credentials credentials,
-                                                       Core& core,
+absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const HostPort& address,
+                                                       Credentials credentials, Core& core,
                                                        std::function<void()> before_call) {
   // gRPC does not say why it cannot listen, and is content with one of a name's addresses.
   const absl::Status free = TryPort(address).status();
   if (absl::IsAlreadyExists(free)) {
-    return Failed("{}; is another coordinator running? 'ss -ltnp sport = :{}' names the process, "
-                  "and --listen picks another port", Message(free), address.port);
+    return Failed(
+        "{}; is another coordinator running? 'ss -ltnp sport = :{}' names the process, "
+        "and --listen picks another port",
+        Message(free), address.port);
   }
   RETURN_IF_ERROR(free);
   auto server = std::make_unique<GrpcServer>(std::move(credentials), core, std::move(before_call));

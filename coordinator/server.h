@@ -16,8 +16,8 @@ namespace rollcall::coordinator {
 class Server {
  public:
   // `before_call` runs before each call on the core.
-  static absl::StatusOr<std::unique_ptr<Server>> Listen(const HostPort& address, Credentials credentials,
-                                                        Core& core,
+  static absl::StatusOr<std::unique_ptr<Server>> Listen(const HostPort& address,
+                                                        Credentials credentials, Core& core,
                                                         std::function<void()> before_call);
   virtual ~Server() = default;
 

@@ -8,7 +8,8 @@ namespace rollcall::coordinator {
 
 void Stacks::Add(const v1::RankStack& stack) {
   std::string text = PlainText(stack.text().substr(0, 16384));
-  if (texts_.size() >= kMaxGroups && !texts_.contains(text)) text = "other stacks, too many to show\n";
+  if (texts_.size() >= kMaxGroups && !texts_.contains(text))
+    text = "other stacks, too many to show\n";
   groups_of_[stack.rank()] = &*texts_.insert(std::move(text)).first;
 }
 
@@ -25,7 +26,8 @@ std::vector<v1::StackGroup> Stacks::Groups() const {
     if (fresh) groups.emplace_back().set_text(*text);
     groups[place->second].add_ranks(rank);
   }
-  std::stable_sort(groups.begin(), groups.end(), [](const auto& a, const auto& b) { return a.ranks_size() < b.ranks_size(); });
+  std::stable_sort(groups.begin(), groups.end(),
+                   [](const auto& a, const auto& b) { return a.ranks_size() < b.ranks_size(); });
   return groups;
 }
 
@@ -33,9 +35,12 @@ std::string OwnFrame(const std::string& stack) {
   for (const std::string_view line : Split(stack, '\n')) {
     const size_t at = line.find(" at ");
     const auto has = [&](const char* part) { return line.find(part) != std::string_view::npos; };
-    if (at == std::string_view::npos || has("-packages/") || has("/lib/python") || has("<frozen") || has("/share/rollcall/")) continue;
+    if (at == std::string_view::npos || has("-packages/") || has("/lib/python") || has("<frozen") ||
+        has("/share/rollcall/"))
+      continue;
     const size_t slash = line.rfind('/');
-    return std::string(line.substr(0, at + 4)).append(line.substr(slash == std::string_view::npos ? at + 4 : slash + 1));
+    return std::string(line.substr(0, at + 4))
+        .append(line.substr(slash == std::string_view::npos ? at + 4 : slash + 1));
   }
   return "";
 }

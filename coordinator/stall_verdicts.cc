@@ -54,8 +54,9 @@ std::string Positions(const std::vector<Member>& members) {
   std::map<std::string, std::vector<std::string>> groups;
   for (const Member& member : members) {
     const std::string collective =
-        Last(member).number() == 0 ? "before any collective"
-                                   : (IsWaiting(member) ? "inside " : "after ") + Name(Last(member));
+        Last(member).number() == 0
+            ? "before any collective"
+            : (IsWaiting(member) ? "inside " : "after ") + Name(Last(member));
     groups[fmt::format("{}, phase {}, step {}", collective, member.rank->progress().phase(),
                        member.rank->progress().step())]
         .push_back(std::to_string(member.rank->rank()));
@@ -63,7 +64,8 @@ std::string Positions(const std::vector<Member>& members) {
   std::string text;
   for (const auto& [place, ranks] : groups) {
     if (text.size() > 2000) return text + "...\n";
-    text += fmt::format("{} {}: {}\n", ranks.size() == 1 ? "rank" : "ranks", ListInWords(ranks), place);
+    text +=
+        fmt::format("{} {}: {}\n", ranks.size() == 1 ? "rank" : "ranks", ListInWords(ranks), place);
   }
   return text;
 }
@@ -94,14 +96,17 @@ Verdict FindHoldUp(const std::vector<Member>& members, absl::Duration stalled) {
   const char* has = stuck.size() == 1 ? "has" : "have";
   std::string summary;
   if (front != nullptr) {
-    summary = fmt::format("{} {} not entered {}; {} {} waited {}.", DescribeAll(stuck), has,
-                          Name(*front), Count(waiting, "other rank"),
-                          waiting == 1 ? "has" : "have", Describe(stalled));
+    summary =
+        fmt::format("{} {} not entered {}; {} {} waited {}.", DescribeAll(stuck), has, Name(*front),
+                    Count(waiting, "other rank"), waiting == 1 ? "has" : "have", Describe(stalled));
   } else if (singled_out) {
-    summary = fmt::format("{} {} made no progress for {}.", DescribeAll(stuck), has, Describe(stalled));
+    summary =
+        fmt::format("{} {} made no progress for {}.", DescribeAll(stuck), has, Describe(stalled));
   } else {
-    summary = fmt::format("No rank has made progress for {}, and none is seen in a collective, so the "
-                          "evidence singles out nobody.", Describe(stalled));
+    summary = fmt::format(
+        "No rank has made progress for {}, and none is seen in a collective, so the "
+        "evidence singles out nobody.",
+        Describe(stalled));
   }
   Verdict verdict(singled_out ? v1::Incident::RANK_STUCK : v1::Incident::STALL, summary);
   if (singled_out) {
@@ -116,7 +121,8 @@ Verdict FindHoldUp(const std::vector<Member>& members, absl::Duration stalled) {
 }  // namespace
 
 bool ShowProgress(const std::vector<Member>& members) {
-  return std::any_of(members.begin(), members.end(), [](const Member& member) { return member.rank->progress().version() > 0; });
+  return std::any_of(members.begin(), members.end(),
+                     [](const Member& member) { return member.rank->progress().version() > 0; });
 }
 
 bool IsWaiting(const Member& member) {
@@ -139,24 +145,28 @@ std::optional<Verdict> JudgeMismatch(const std::vector<Member>& members) {
       majority = majority || 2 * side.size() > members.size();
     }
     accounts.resize(std::min<size_t>(accounts.size(), 4));
-    Verdict verdict(v1::Incident::COLLECTIVE_MISMATCH,
-                    fmt::format("Ranks disagree on collective {}: {}.{}", number, Join(accounts, "; "),
-                                majority ? "" : " No majority singles out a rank."));
+    Verdict verdict(
+        v1::Incident::COLLECTIVE_MISMATCH,
+        fmt::format("Ranks disagree on collective {}: {}.{}", number, Join(accounts, "; "),
+                    majority ? "" : " No majority singles out a rank."));
     for (const auto& [signature, side] : sides) {
       if (!majority || 2 * side.size() > members.size()) continue;
       for (const Member& member : side) verdict.Blame(member).replace.push_back(member);
     }
-    verdict.incident.set_remedy("Every rank must call the same collectives in the same order. "
-                                "Compare the ranks' arguments, code and branches on the rank.");
+    verdict.incident.set_remedy(
+        "Every rank must call the same collectives in the same order. "
+        "Compare the ranks' arguments, code and branches on the rank.");
     return verdict;
   }
   return std::nullopt;
 }
 
 std::optional<Verdict> JudgeEarlyLeave(const std::vector<Member>& members) {
-  const auto finishing = [](const Member& member) { return Last(member).kind() == kFinishCollective; };
-  const std::vector<Member> waiting =
-      Select(members, [&](const Member& member) { return IsWaiting(member) && !finishing(member); });
+  const auto finishing = [](const Member& member) {
+    return Last(member).kind() == kFinishCollective;
+  };
+  const std::vector<Member> waiting = Select(
+      members, [&](const Member& member) { return IsWaiting(member) && !finishing(member); });
   const v1::Collective* front = Front(waiting);
   if (front == nullptr) return std::nullopt;
   const std::vector<Member> gone = Select(members, [&](const Member& member) {
@@ -164,17 +174,18 @@ std::optional<Verdict> JudgeEarlyLeave(const std::vector<Member>& members) {
     return member.Done() && Last(member).number() < front->number();
   });
   if (gone.empty()) return std::nullopt;
-  Verdict verdict(
-      v1::Incident::RANK_LEFT_EARLY,
-      fmt::format("{} left after step {}, while {} waited for it in {}.", DescribeAll(gone),
-                  gone.front().rank->progress().step(), Count(waiting.size(), "other rank"), Name(*front)));
+  Verdict verdict(v1::Incident::RANK_LEFT_EARLY,
+                  fmt::format("{} left after step {}, while {} waited for it in {}.",
+                              DescribeAll(gone), gone.front().rank->progress().step(),
+                              Count(waiting.size(), "other rank"), Name(*front)));
   for (const Member& member : gone) verdict.Blame(member);
   verdict.incident.set_remedy("Give every rank the same number of steps.");
   return verdict;
 }
 
 Verdict JudgeStall(const std::vector<Member>& members, absl::Duration stalled) {
-  if (std::optional<Verdict> verdict = JudgeProcessGroups(members, stalled)) return *std::move(verdict);
+  if (std::optional<Verdict> verdict = JudgeProcessGroups(members, stalled))
+    return *std::move(verdict);
   std::optional<Verdict> verdict = JudgeEarlyLeave(members);
   if (!verdict) verdict = JudgeMismatch(members);
   if (!verdict) verdict = FindHoldUp(members, stalled);

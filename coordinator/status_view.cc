@@ -56,13 +56,15 @@ std::string DescribeTraining(const Job& job, const std::vector<Member>& members,
                             : job.world_size == 2 ? "Both ranks are"
                                                   : fmt::format("All {} ranks are", job.world_size);
   if (!job.resident && !ShowProgress(members)) {
-    return ranks + " running. Hang detection is off, since the command reports no progress; "
-                   "exits and freezes are still caught.";
+    return ranks +
+           " running. Hang detection is off, since the command reports no progress; "
+           "exits and freezes are still caught.";
   }
   uint64_t step = UINT64_MAX;
   double rate = 0;
   for (const Member& member : members) {
-    if (job.resident || member.rank->progress().version() > 0) step = std::min(step, member.rank->progress().step());
+    if (job.resident || member.rank->progress().version() > 0)
+      step = std::min(step, member.rank->progress().step());
     rate += member.rank->progress().samples_per_second();
   }
   if (members.empty() || step == 0) return ranks + " starting.";
@@ -93,7 +95,8 @@ v1::JobStatus ViewStatus(Job& job, absl::Duration hang_timeout) {
 
   const std::vector<Member> members = job.Members();
   uint64_t agreed = 0;
-  for (const Member& member : members) agreed = std::max(agreed, member.rank->progress().agreed_step());
+  for (const Member& member : members)
+    agreed = std::max(agreed, member.rank->progress().agreed_step());
   status.set_weights_agreed_step(agreed);
 
   const v1::Incident* fault = nullptr;
@@ -119,7 +122,8 @@ v1::JobStatus ViewStatus(Job& job, absl::Duration hang_timeout) {
     summary = warning != nullptr ? "Warning: " + warning->summary()
                                  : DescribeTraining(job, members, agreed);
   }
-  if (job.stop && !job.outcome) summary = fmt::format("Stopping, because {}. {}", job.stop->reason(), summary);
+  if (job.stop && !job.outcome)
+    summary = fmt::format("Stopping, because {}. {}", job.stop->reason(), summary);
   status.set_summary(summary);
   return status;
 }

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <csignal>
 
-#include <csignal>
-
 #include "common/log_reader.h"
 #include "common/signals.h"
 #include "common/status.h"
@@ -91,7 +89,8 @@ Verdict JudgeExit(const Member& member) {
     how = "could not be started: " + std::string(Trim(exit.last_output()));
   }
   const uint64_t step = member.rank->progress().step();
-  std::string summary = fmt::format("{} {}{}.", member.Describe(), how, step > 0 ? fmt::format(" after step {}", step) : "");
+  std::string summary = fmt::format("{} {}{}.", member.Describe(), how,
+                                    step > 0 ? fmt::format(" after step {}", step) : "");
   // A rank that was killed from outside did not die of anything that it printed.
   if (const auto found = exit.signal() == SIGKILL ? std::nullopt : Diagnose(exit.last_output())) {
     summary += fmt::format(" {}.", found->summary);
@@ -158,8 +157,9 @@ Verdict JudgeFailedSave(const Member& member, uint64_t saved_step) {
                   fmt::format("{} has trouble with checkpoints: {}.", member.Describe(),
                               member.rank->state().save_error()));
   verdict.incident.set_remedy(
-      saved_step > 0 ? fmt::format("Training goes on. The checkpoint of step {} is intact.", saved_step)
-                     : "Training goes on, with no checkpoint to fall back on.");
+      saved_step > 0
+          ? fmt::format("Training goes on. The checkpoint of step {} is intact.", saved_step)
+          : "Training goes on, with no checkpoint to fall back on.");
   return verdict.Blame(member);
 }
 
@@ -177,13 +177,15 @@ std::optional<Verdict> JudgeFailures(const std::vector<Member>& members) {
     }
     if (failure.kind() != v1::Failure::TRANSPORT) return JudgeReplicas(members, failure);
   }
-  Verdict verdict(v1::Incident::TRANSPORT_ERROR,
-                  fmt::format("A collective failed on {}, though every rank is alive. On {}, {:.500}.",
-                              Count(failed.size(), "rank"), failed[0].task->name,
-                              failed[0].State().failure().message()));
+  Verdict verdict(
+      v1::Incident::TRANSPORT_ERROR,
+      fmt::format("A collective failed on {}, though every rank is alive. On {}, {:.500}.",
+                  Count(failed.size(), "rank"), failed[0].task->name,
+                  failed[0].State().failure().message()));
   std::string evidence;
   for (size_t i = 0; i < std::min<size_t>(failed.size(), 4); ++i) {
-    evidence += fmt::format("{}: {}\n", failed[i].Describe(), failed[i].State().failure().message());
+    evidence +=
+        fmt::format("{}: {}\n", failed[i].Describe(), failed[i].State().failure().message());
   }
   verdict.incident.set_evidence(evidence);
   verdict.incident.set_remedy(kTransportRemedy);

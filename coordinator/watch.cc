@@ -27,7 +27,8 @@ constexpr absl::Duration kSlowToWarn = absl::Seconds(5);
 absl::Duration Budget(const Member& member) {
   const v1::Progress& progress = member.rank->progress();
   // In a command, perhaps only some of the ranks ever report progress.
-  if (progress.version() == 0) return member.task->report.resident() ? kStartUpBudget : absl::ZeroDuration();
+  if (progress.version() == 0)
+    return member.task->report.resident() ? kStartUpBudget : absl::ZeroDuration();
   return absl::Seconds(progress.budget_seconds());
 }
 
@@ -102,8 +103,8 @@ std::optional<Verdict> Watch::InspectSilence(const std::vector<Member>& heard) {
     return JudgeLoss(job_, replaced, "a new agent waits for its place");
   }
   // With a witness that shows its progress, InspectStall decides.
-  const bool at_work = std::any_of(heard.begin(), heard.end(),
-                                   [](const Member& member) { return !member.Done(); });
+  const bool at_work =
+      std::any_of(heard.begin(), heard.end(), [](const Member& member) { return !member.Done(); });
   if (job_.resident && !heard.empty()) return std::nullopt;
   if (idle > HangTimeout() && job_.options.hang_timeout) {
     return JudgeLoss(job_, silent, "--hang-timeout has passed");
@@ -182,7 +183,9 @@ std::optional<Verdict> Watch::InspectStall(const std::vector<Member>& heard) {
 }
 
 void Watch::InspectSpeed(const std::vector<Member>& heard) {
-  const auto compute = [](const Member& member) { return member.rank->progress().compute_seconds(); };
+  const auto compute = [](const Member& member) {
+    return member.rank->progress().compute_seconds();
+  };
   const auto faster = [&](const Member& a, const Member& b) { return compute(a) < compute(b); };
   if (heard.size() < 2) return;
   std::vector<Member> sorted = heard;
@@ -232,11 +235,10 @@ void Watch::Convict(Verdict verdict) {
   uint32_t& warning = incident.kind() == v1::Incident::TASK_LOST ? silence_ : stall_;
   const v1::Incident* open = job_.journal.Find(warning);
   const bool same_fault =
-      open != nullptr &&
-      (open->culprits().empty() ||
-       std::find_first_of(open->culprits().begin(), open->culprits().end(),
-                          incident.culprits().begin(),
-                          incident.culprits().end()) != open->culprits().end());
+      open != nullptr && (open->culprits().empty() ||
+                          std::find_first_of(open->culprits().begin(), open->culprits().end(),
+                                             incident.culprits().begin(),
+                                             incident.culprits().end()) != open->culprits().end());
   Stamp(incident);
   uint32_t culprits = incident.culprit_ranks_size();
   for (const Task* task : verdict.evict) culprits += task->rank_count;
@@ -259,7 +261,8 @@ void Watch::Reset() {
 
 const v1::Incident* Watch::RecentStall() const {
   if (stall_ != 0) return job_.journal.Find(stall_);
-  const bool recent = last_stall_.step == job_.latest_step && job_.now - last_stall_.seen < absl::Seconds(30);
+  const bool recent =
+      last_stall_.step == job_.latest_step && job_.now - last_stall_.seen < absl::Seconds(30);
   return recent ? job_.journal.Find(last_stall_.incident) : nullptr;
 }
 
@@ -281,15 +284,19 @@ void Watch::AttachStacks() {
     const std::string* stack = stacks_.Of(open->culprit_ranks(0));
     if (stack == nullptr) return;
     text = *stack;
-    if (const std::string frame = OwnFrame(text); !frame.empty()) where = fmt::format(" It is in {}.", frame);
+    if (const std::string frame = OwnFrame(text); !frame.empty())
+      where = fmt::format(" It is in {}.", frame);
   } else {
-    if (stacks_.ranks() == 0 || (stacks_.ranks() < job_.world_size && job_.now - *stacks_asked_ < kStackPatience)) return;
+    if (stacks_.ranks() == 0 ||
+        (stacks_.ranks() < job_.world_size && job_.now - *stacks_asked_ < kStackPatience))
+      return;
     const std::vector<v1::StackGroup> groups = stacks_.Groups();
     for (size_t i = 0; i < std::min<size_t>(groups.size(), 4); ++i) {
       const std::string ranks = NameRanks({groups[i].ranks().begin(), groups[i].ranks().end()});
       text += fmt::format("{}:\n{}", ranks, Indent(Trim(groups[i].text()), "  "));
       const std::string frame = OwnFrame(groups[i].text());
-      if (!frame.empty()) where += fmt::format("{} {} in {}", where.empty() ? " The stacks show" : ";", ranks, frame);
+      if (!frame.empty())
+        where += fmt::format("{} {} in {}", where.empty() ? " The stacks show" : ";", ranks, frame);
     }
     if (!where.empty()) where += ".";
   }
@@ -298,7 +305,8 @@ void Watch::AttachStacks() {
     incident.set_stack(text);
     incident.set_summary(incident.summary() + where);
   });
-  job_.journal.Note(v1::Event::WARNING, "stack", fmt::format("incident {}:{} The stack:\n{}", stall_, where, text));
+  job_.journal.Note(v1::Event::WARNING, "stack",
+                    fmt::format("incident {}:{} The stack:\n{}", stall_, where, text));
 }
 
 }  // namespace rollcall::coordinator

@@ -48,9 +48,11 @@ T Must(absl::StatusOr<T> result) {
 void Must(const absl::Status& status);
 
 // The message of a result that must be an error with this code.
-std::string ErrorOf(const absl::Status& status, absl::StatusCode code = absl::StatusCode::kInvalidArgument);
+std::string ErrorOf(const absl::Status& status,
+                    absl::StatusCode code = absl::StatusCode::kInvalidArgument);
 template <typename T>
-std::string ErrorOf(const absl::StatusOr<T>& result, absl::StatusCode code = absl::StatusCode::kInvalidArgument) {
+std::string ErrorOf(const absl::StatusOr<T>& result,
+                    absl::StatusCode code = absl::StatusCode::kInvalidArgument) {
   return ErrorOf(result.status(), code);
 }
 

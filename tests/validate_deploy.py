@@ -14,7 +14,9 @@ base = yaml.safe_load((KUBERNETES / "base/kustomization.yaml").read_text())
 manifests = [yaml.safe_load((KUBERNETES / "base" / name).read_text()) for name in base["resources"]]
 tfjob = yaml.safe_load((KUBERNETES / "tfjob.yaml").read_text())
 template = tfjob["spec"]["tfReplicaSpecs"]["Worker"]["template"]
-manifests.append({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "tfjob"}, "template": template})
+manifests.append(
+    {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "tfjob"}, "template": template}
+)
 for manifest in manifests:
     kubernetes_validate.validate(manifest, kubernetes_validate.utils.latest_version(), strict=True)
 

@@ -1,11 +1,10 @@
 #include "common/rpc/channel.h"
 
+#include <fmt/core.h>
 #include <grpc/support/log.h>
 #include <grpcpp/create_channel.h>
 
 #include <cstdlib>
-
-#include <fmt/core.h>
 
 #include "common/clock.h"
 #include "common/log.h"
@@ -19,9 +18,13 @@ namespace {
 void TellOfHandshakes(gpr_log_func_args* entry) {
   static std::atomic<double> told = 0;
   const std::string_view message = entry->message;
-  if (message.find("Handshake failed") == std::string_view::npos || UnixSeconds() - told < 10) return;
+  if (message.find("Handshake failed") == std::string_view::npos || UnixSeconds() - told < 10)
+    return;
   told = UnixSeconds();
-  Log(LogLevel::kWarning, fmt::format("turned away a client that has no TLS, or a certificate of another authority: {:.200}", message));
+  Log(LogLevel::kWarning,
+      fmt::format(
+          "turned away a client that has no TLS, or a certificate of another authority: {:.200}",
+          message));
 }
 
 }  // namespace
@@ -30,10 +33,12 @@ void ConfigureGrpc(bool serving) {
   // The system's resolver, so that names mean what they mean to Gloo, NCCL and ping.
   setenv("GRPC_DNS_RESOLVER", "native", 0);
   // Every failure that matters comes back as a status, and is told in our own words.
-  if (Variable("GRPC_VERBOSITY").empty()) gpr_set_log_function(serving ? TellOfHandshakes : [](gpr_log_func_args*) {});
+  if (Variable("GRPC_VERBOSITY").empty())
+    gpr_set_log_function(serving ? TellOfHandshakes : [](gpr_log_func_args*) {});
 }
 
-std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address, const Credentials& credentials) {
+std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address,
+                                           const Credentials& credentials) {
   const std::optional<Credentials::Tls>& tls = credentials.tls;
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -45,24 +50,31 @@ std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address, const Creden
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * kKeepaliveMilliseconds);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetMaxReceiveMessageSize(256 << 20);
-  return grpc::CreateCustomChannel("dns:///" + address.ToString(),
-                                   tls ? grpc::SslCredentials({tls->authority.text, tls->key.text, tls->certificate.text}) : grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel(
+      "dns:///" + address.ToString(),
+      tls ? grpc::SslCredentials({tls->authority.text, tls->key.text, tls->certificate.text})
+          : grpc::InsecureChannelCredentials(),
+      arguments);
 }
 
 void AddToken(grpc::ClientContext& context, const Credentials& credentials) {
-  if (!credentials.token.empty()) context.AddMetadata(kAuthorizationKey, kBearerPrefix + credentials.token);
+  if (!credentials.token.empty())
+    context.AddMetadata(kAuthorizationKey, kBearerPrefix + credentials.token);
 }
 
 std::string DescribeFailure(const grpc::Status& status) {
   const std::string message = status.error_message();
   const auto mentions = [&](const char* text) { return message.find(text) != std::string::npos; };
   if (status.ok()) return "it closed the connection";
-  if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED) return "it did not answer in time";
+  if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED)
+    return "it did not answer in time";
   if (mentions("DNS resolution failed")) return "the name does not resolve";
   if (mentions("Connection refused")) return "nothing listens there";
-  if (mentions("failed to connect") && (mentions("andshake") || mentions("Socket closed") || mentions("Connection reset") ||
-                                        mentions("peer certificate") || mentions("Broken pipe"))) {
-    return "the connection was not accepted; if the coordinator uses TLS, check --tls-cert, --tls-key, --tls-ca and the name in its certificate";
+  if (mentions("failed to connect") &&
+      (mentions("andshake") || mentions("Socket closed") || mentions("Connection reset") ||
+       mentions("peer certificate") || mentions("Broken pipe"))) {
+    return "the connection was not accepted; if the coordinator uses TLS, check --tls-cert, "
+           "--tls-key, --tls-ca and the name in its certificate";
   }
   if (mentions("Socket closed") || mentions("Connection reset")) return "the connection broke";
   return message;

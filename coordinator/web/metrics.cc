@@ -11,10 +11,13 @@ namespace {
 class Families {
  public:
   // A name that ends in _total is a counter's.
-  void Add(const std::string& name, const char* help, double value, const char* label = nullptr, const std::string& label_value = "") {
+  void Add(const std::string& name, const char* help, double value, const char* label = nullptr,
+           const std::string& label_value = "") {
     const bool counter = name.ends_with("_total");
     if (families_.empty() || families_.back().name != "rollcall_" + name) {
-      families_.push_back({"rollcall_" + name, help, counter ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge});
+      families_.push_back(
+          {"rollcall_" + name, help,
+           counter ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge});
     }
     prometheus::ClientMetric& metric = families_.back().metric.emplace_back();
     (counter ? metric.counter.value : metric.gauge.value) = value;
@@ -51,15 +54,19 @@ std::string Metrics(const v1::JobStatus& status) {
 
   Families out;
   for (int state = 0; state < v1::JobState_ARRAYSIZE; ++state) {
-    out.Add("job_state", "1 for the state that the job is in.", status.state() == state ? 1 : 0, "state", v1::JobState_Name(state));
+    out.Add("job_state", "1 for the state that the job is in.", status.state() == state ? 1 : 0,
+            "state", v1::JobState_Name(state));
   }
   for (int state = 0; state < v1::TaskState_ARRAYSIZE; ++state) {
-    out.Add("tasks", "Tasks in each state.", tasks.at(state), "state", v1::TaskState_Name(state).substr(std::string_view("TASK_").size()));
+    out.Add("tasks", "Tasks in each state.", tasks.at(state), "state",
+            v1::TaskState_Name(state).substr(std::string_view("TASK_").size()));
   }
   for (int kind = 1; kind < v1::Incident::Kind_ARRAYSIZE; ++kind) {
-    out.Add("open_incidents", "Open incidents of each kind.", open.at(kind), "kind", v1::Incident::Kind_Name(kind));
+    out.Add("open_incidents", "Open incidents of each kind.", open.at(kind), "kind",
+            v1::Incident::Kind_Name(kind));
   }
-  out.Add("incidents_total", "Incidents in this run.", status.incidents().empty() ? 0 : status.incidents().rbegin()->id());
+  out.Add("incidents_total", "Incidents in this run.",
+          status.incidents().empty() ? 0 : status.incidents().rbegin()->id());
   out.Add("restarts_total", "Restarts used.", status.restarts());
   out.Add("max_restarts", "The budget of restarts.", status.max_restarts());
   out.Add("generation", "The number of the newest generation.", status.generation());
@@ -68,10 +75,14 @@ std::string Metrics(const v1::JobStatus& status) {
   out.Add("saved_step", "The step of the newest checkpoint.", status.saved_step());
   out.Add("loss", "The loss at the newest step.", furthest.loss());
   out.Add("samples_per_second", "The group's throughput.", rate);
-  out.Add("slowest_compute_seconds", "The longest time that a rank computes for in a step.", slowest);
+  out.Add("slowest_compute_seconds", "The longest time that a rank computes for in a step.",
+          slowest);
   out.Add("oldest_heartbeat_seconds", "The longest time since an agent was heard from.", oldest);
-  out.Add("lost_seconds_total", "Time lost to stalls, regroups and repeated steps.", status.seconds_lost());
-  out.Add("useful_time_ratio", "The share of the time since the first generation that was not lost.", status.useful_share());
+  out.Add("lost_seconds_total", "Time lost to stalls, regroups and repeated steps.",
+          status.seconds_lost());
+  out.Add("useful_time_ratio",
+          "The share of the time since the first generation that was not lost.",
+          status.useful_share());
   return out.Text();
 }
 

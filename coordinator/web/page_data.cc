@@ -14,38 +14,55 @@ constexpr int kMostIncidents = 50;
 constexpr size_t kMostNamedCells = 256;
 
 // The letters of page.js's legend.
-char CellOf(const v1::TaskStatus& task, const v1::RankStatus* rank, const std::set<uint32_t>& blamed, bool held_up) {
+char CellOf(const v1::TaskStatus& task, const v1::RankStatus* rank,
+            const std::set<uint32_t>& blamed, bool held_up) {
   if (task.state() == v1::TASK_DONE) return 'd';
-  if (task.state() == v1::TASK_SUSPECT || (rank != nullptr && blamed.contains(rank->rank()))) return 'x';
+  if (task.state() == v1::TASK_SUSPECT || (rank != nullptr && blamed.contains(rank->rank())))
+    return 'x';
   if (task.state() == v1::TASK_MISSING || task.state() == v1::TASK_DRAINED) return 'm';
   return task.state() == v1::TASK_READY || held_up ? 'w' : 't';
 }
 
 json IncidentOf(const v1::Incident& incident) {
   const auto& culprits = incident.culprits();
-  return {{"id", incident.id()}, {"time", incident.time()}, {"open", incident.open()}, {"interrupted", incident.interrupted()},
-          {"summary", incident.summary()},
-          {"culprits", std::vector<std::string>(culprits.begin(), culprits.begin() + std::min(culprits.size(), 16))},
-          {"evidence", incident.evidence()}, {"stack", incident.stack()}, {"remedy", incident.remedy()}, {"action", incident.action()},
-          {"steps_lost", incident.steps_lost()},
-          {"seconds", incident.restored_time() > 0 ? incident.restored_time() - incident.time() : 0}};
+  return {
+      {"id", incident.id()},
+      {"time", incident.time()},
+      {"open", incident.open()},
+      {"interrupted", incident.interrupted()},
+      {"summary", incident.summary()},
+      {"culprits", std::vector<std::string>(culprits.begin(),
+                                            culprits.begin() + std::min(culprits.size(), 16))},
+      {"evidence", incident.evidence()},
+      {"stack", incident.stack()},
+      {"remedy", incident.remedy()},
+      {"action", incident.action()},
+      {"steps_lost", incident.steps_lost()},
+      {"seconds", incident.restored_time() > 0 ? incident.restored_time() - incident.time() : 0}};
 }
 
 }  // namespace
 
 std::string PageData(const v1::JobStatus& status, const std::deque<Sample>& samples) {
-  json data = {{"job", status.job()}, {"state", v1::JobState_Name(status.state())}, {"summary", status.summary()},
-               {"generation", status.generation()}, {"restarts", status.restarts()}, {"max_restarts", status.max_restarts()},
-               {"useful_share", status.useful_share()}, {"saved_step", status.saved_step()}};
+  json data = {{"job", status.job()},
+               {"state", v1::JobState_Name(status.state())},
+               {"summary", status.summary()},
+               {"generation", status.generation()},
+               {"restarts", status.restarts()},
+               {"max_restarts", status.max_restarts()},
+               {"useful_share", status.useful_share()},
+               {"saved_step", status.saved_step()}};
   for (const char* list : {"names", "bars", "samples", "incidents"}) data[list] = json::array();
   std::set<uint32_t> blamed;
   bool held_up = false;
-  for (int i = status.incidents_size() - 1; i >= std::max(0, status.incidents_size() - kMostIncidents); --i) {
+  for (int i = status.incidents_size() - 1;
+       i >= std::max(0, status.incidents_size() - kMostIncidents); --i) {
     const v1::Incident& incident = status.incidents(i);
     data["incidents"].push_back(IncidentOf(incident));
     if (!incident.open()) continue;
     blamed.insert(incident.culprit_ranks().begin(), incident.culprit_ranks().end());
-    held_up = held_up || (incident.kind() != v1::Incident::RANK_SLOW && incident.kind() != v1::Incident::CHECKPOINT_FAILED &&
+    held_up = held_up || (incident.kind() != v1::Incident::RANK_SLOW &&
+                          incident.kind() != v1::Incident::CHECKPOINT_FAILED &&
                           incident.kind() != v1::Incident::TASK_SILENT);
   }
 
@@ -54,7 +71,8 @@ std::string PageData(const v1::JobStatus& status, const std::deque<Sample>& samp
   const auto add = [&](const v1::TaskStatus& task, const v1::RankStatus* rank) {
     cells += CellOf(task, rank, blamed, held_up);
     if (cells.size() <= kMostNamedCells) {
-      data["names"].push_back({task.name(), rank == nullptr ? "no rank" : "rank " + std::to_string(rank->rank())});
+      data["names"].push_back(
+          {task.name(), rank == nullptr ? "no rank" : "rank " + std::to_string(rank->rank())});
     }
     if (rank != nullptr && rank->compute_seconds() > 0) timed.push_back(rank);
   };
@@ -65,14 +83,18 @@ std::string PageData(const v1::JobStatus& status, const std::deque<Sample>& samp
   data["cells"] = cells;
   data["timed"] = timed.size();
   if (timed.size() > kMostBars) {
-    std::partial_sort(timed.begin(), timed.begin() + kMostBars, timed.end(),
-                      [](const auto* a, const auto* b) { return a->compute_seconds() > b->compute_seconds(); });
+    std::partial_sort(
+        timed.begin(), timed.begin() + kMostBars, timed.end(),
+        [](const auto* a, const auto* b) { return a->compute_seconds() > b->compute_seconds(); });
     timed.resize(kMostBars);
   }
   for (const v1::RankStatus* rank : timed) {
-    data["bars"].push_back({rank->rank(), rank->compute_seconds(), std::max(0.0, rank->step_seconds() - rank->compute_seconds())});
+    data["bars"].push_back({rank->rank(), rank->compute_seconds(),
+                            std::max(0.0, rank->step_seconds() - rank->compute_seconds())});
   }
-  for (const Sample& sample : samples) data["samples"].push_back({sample.time, sample.loss, sample.samples_per_second, sample.steps_per_second});
+  for (const Sample& sample : samples)
+    data["samples"].push_back(
+        {sample.time, sample.loss, sample.samples_per_second, sample.steps_per_second});
   return data.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 

@@ -49,30 +49,37 @@ struct Board {
 bool NamesLoopback(const httplib::Request& request) {
   const std::string host = request.get_header_value("Host");
   const absl::StatusOr<HostPort> with_port = ParseHostPort(host);
-  return IsLoopbackHost((with_port.ok() ? with_port : ParseHostPort(host + ":80")).value_or(HostPort()).host);
+  return IsLoopbackHost(
+      (with_port.ok() ? with_port : ParseHostPort(host + ":80")).value_or(HostPort()).host);
 }
 
 void Guard(httplib::Server& server, Board& board, bool loopback, const Credentials& credentials) {
-  server.set_pre_routing_handler([&board, loopback, credentials](const httplib::Request& request, httplib::Response& response) {
-    const bool is_asset = Assets().contains(request.path.substr(std::min<size_t>(request.path.size(), 1)));
+  server.set_pre_routing_handler([&board, loopback, credentials](const httplib::Request& request,
+                                                                 httplib::Response& response) {
+    const bool is_asset =
+        Assets().contains(request.path.substr(std::min<size_t>(request.path.size(), 1)));
     if (request.method != "GET" && request.method != "HEAD") {
       response.status = 405;
     } else if (loopback && !NamesLoopback(request)) {
       response.status = 403;
       response.set_content("This page answers only to localhost.\n", "text/plain");
     } else if (loopback || credentials.tls || is_asset ||
-               TokensMatch(request.get_header_value("Authorization"), "Bearer " + credentials.token)) {
+               TokensMatch(request.get_header_value("Authorization"),
+                           "Bearer " + credentials.token)) {
       return httplib::Server::HandlerResponse::Unhandled;
     } else {
-      const std::string why = fmt::format("the bearer token is missing or wrong; {}", kHowToShareToken);
+      const std::string why =
+          fmt::format("the bearer token is missing or wrong; {}", kHowToShareToken);
       response.status = 401;
       response.set_header("WWW-Authenticate", "Bearer");
       // The page holds no data, and asks for the token.
-      request.path == "/" ? response.set_content(Assets().at("index.html"), "text/html") : response.set_content(why + "\n", "text/plain");
+      request.path == "/" ? response.set_content(Assets().at("index.html"), "text/html")
+                          : response.set_content(why + "\n", "text/plain");
       const std::lock_guard lock(board.mutex);
       if (Instant::Now() - board.refused > absl::Seconds(10)) {
         board.refused = Instant::Now();
-        Log(LogLevel::kWarning, fmt::format("turned away an HTTP client at {}: {}", request.remote_addr, why));
+        Log(LogLevel::kWarning,
+            fmt::format("turned away an HTTP client at {}: {}", request.remote_addr, why));
       }
     }
     return httplib::Server::HandlerResponse::Handled;
@@ -81,9 +88,13 @@ void Guard(httplib::Server& server, Board& board, bool loopback, const Credentia
 
 void Route(httplib::Server& server, Board& board) {
   for (const auto& [name, text] : Assets()) {
-    const std::string type = name.ends_with(".js") ? "text/javascript" : name.ends_with(".css") ? "text/css" : "text/html";
+    const std::string type = name.ends_with(".js")    ? "text/javascript"
+                             : name.ends_with(".css") ? "text/css"
+                                                      : "text/html";
     server.Get(name == "index.html" ? "/" : "/" + name,
-               [&body = text, type](const auto&, httplib::Response& response) { response.set_content(body, type + "; charset=utf-8"); });
+               [&body = text, type](const auto&, httplib::Response& response) {
+                 response.set_content(body, type + "; charset=utf-8");
+               });
   }
   server.Get("/metrics", [&](const auto&, httplib::Response& response) {
     response.set_content(Metrics(*board.Fresh()), "text/plain; version=0.0.4");
@@ -94,7 +105,8 @@ void Route(httplib::Server& server, Board& board) {
     board.page_asked = Instant::Now();
     const std::deque<Sample> samples = board.samples;
     lock.unlock();
-    // With a parameter, the type is not one that the library would spend the core's time to compress.
+    // With a parameter, the type is not one that the library would spend the core's time to
+    // compress.
     response.set_content(PageData(*status, samples), "application/json; charset=utf-8");
   });
 }
@@ -106,11 +118,16 @@ void Configure(httplib::Server& server) {
     const int yes = 1;
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
   });
-  server.set_read_timeout(kPatience).set_write_timeout(kPatience).set_keep_alive_timeout(1).set_keep_alive_max_count(1).set_payload_max_length(0);
-  server.set_default_headers({{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'"},
-                              {"Cross-Origin-Resource-Policy", "same-origin"},
-                              {"X-Content-Type-Options", "nosniff"},
-                              {"Cache-Control", "no-store"}});
+  server.set_read_timeout(kPatience)
+      .set_write_timeout(kPatience)
+      .set_keep_alive_timeout(1)
+      .set_keep_alive_max_count(1)
+      .set_payload_max_length(0);
+  server.set_default_headers(
+      {{"Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'"},
+       {"Cross-Origin-Resource-Policy", "same-origin"},
+       {"X-Content-Type-Options", "nosniff"},
+       {"Cache-Control", "no-store"}});
 }
 
 class HttpServer : public WebServer {
@@ -119,24 +136,30 @@ class HttpServer : public WebServer {
     const bool loopback = IsLoopbackHost(address.host);
     const std::optional<Credentials::Tls> tls = loopback ? std::nullopt : credentials.tls;
     const bool everywhere = address.host == "0.0.0.0" || address.host == "::";
-    link_ = fmt::format("http{}://{}/", tls ? "s" : "", HostPort{everywhere ? OwnHostName() : address.host, address.port}.ToString());
+    link_ =
+        fmt::format("http{}://{}/", tls ? "s" : "",
+                    HostPort{everywhere ? OwnHostName() : address.host, address.port}.ToString());
     auto bound = std::make_shared<std::promise<bool>>();
     QuietThread([=, board = board_] {
       // The library cannot use a descriptor above 1023, and agents may take them all. So these
       // threads get a table of their own, which slow clients also cannot fill for the agents.
       close_range(STDERR_FILENO + 1, ~0U, CLOSE_RANGE_UNSHARE);
       const std::unique_ptr<httplib::Server> server =
-          tls ? std::make_unique<httplib::SSLServer>(tls->certificate.path.c_str(), tls->key.path.c_str(), tls->authority.path.c_str())
+          tls ? std::make_unique<httplib::SSLServer>(tls->certificate.path.c_str(),
+                                                     tls->key.path.c_str(),
+                                                     tls->authority.path.c_str())
               : std::make_unique<httplib::Server>();
       Configure(*server);
       Guard(*server, *board, loopback, credentials);
       Route(*server, *board);
-      const bool listening = server->bind_to_port(address.host == "localhost" ? "127.0.0.1" : address.host, address.port);
+      const bool listening = server->bind_to_port(
+          address.host == "localhost" ? "127.0.0.1" : address.host, address.port);
       bound->set_value(listening);
       if (listening) server->listen_after_bind();
     }).detach();
     if (bound->get_future().get()) return absl::OkStatus();
-    return Failed("cannot serve the page on {}; is the port in use? --http picks another", address.ToString());
+    return Failed("cannot serve the page on {}; is the port in use? --http picks another",
+                  address.ToString());
   }
 
   std::string link() const override { return link_; }
@@ -161,9 +184,11 @@ class HttpServer : public WebServer {
 
   void Finish(const std::function<v1::JobStatus()>& status) override {
     std::unique_lock lock(board_->mutex);
-    if (!board_->page_asked || Instant::Now() - *board_->page_asked > absl::FromChrono(kPatience)) return;
+    if (!board_->page_asked || Instant::Now() - *board_->page_asked > absl::FromChrono(kPatience))
+      return;
     lock.unlock();
-    for (const Instant start = Instant::Now(); Instant::Now() - start < absl::FromChrono(kPatience);) {
+    for (const Instant start = Instant::Now();
+         Instant::Now() - start < absl::FromChrono(kPatience);) {
       Post(status());
       std::this_thread::sleep_for(absl::ToChronoMilliseconds(kFreshFor / 2));
     }
@@ -187,7 +212,8 @@ class HttpServer : public WebServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<WebServer>> WebServer::Start(const HostPort& address, const Credentials& credentials) {
+absl::StatusOr<std::unique_ptr<WebServer>> WebServer::Start(const HostPort& address,
+                                                            const Credentials& credentials) {
   auto server = std::make_unique<HttpServer>();
   RETURN_IF_ERROR(server->Start(address, credentials));
   return server;

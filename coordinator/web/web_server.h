@@ -15,7 +15,8 @@ namespace rollcall::coordinator {
 class WebServer {
  public:
   // On loopback it needs no credential. Its threads run until the process ends.
-  static absl::StatusOr<std::unique_ptr<WebServer>> Start(const HostPort& address, const Credentials& credentials);
+  static absl::StatusOr<std::unique_ptr<WebServer>> Start(const HostPort& address,
+                                                          const Credentials& credentials);
   virtual ~WebServer() = default;
 
   virtual std::string link() const = 0;

@@ -42,7 +42,8 @@ absl::Status Main(const char* checkpoint_dir) {
   rollcall::Job& job = **joined;
 
   std::vector<double> line(2);
-  const rollcall::State state{.model = {{"line", {2}, rollcall::BufferOf(line)}}, .initialize = [&] {
+  const rollcall::State state{.model = {{"line", {2}, rollcall::BufferOf(line)}},
+                              .initialize = [&] {
                                 line[0] = line[1] = 0;
                                 return absl::OkStatus();
                               }};

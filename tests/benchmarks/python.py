@@ -3,9 +3,10 @@
 import time
 from statistics import median
 
-from common import DDP, PYTHON, Row, Trace, ranks_of, scratch
 from harness import ROOT
 from recovery import kill, restarts_of, torchrun_restart
+
+from common import DDP, PYTHON, Row, Trace, ranks_of, scratch
 
 KILLS = 20
 # Enough steps for the next interpreters to have imported PyTorch.
@@ -33,7 +34,10 @@ def restarts(kills, warm_up, *flags):
 
 def watching_seconds():
     with scratch(peer=True) as lab:
-        outputs = [lab.run(1, PYTHON, "-c", WATCHING).ends(), lab.spawn(PYTHON, "-c", WATCHING).ends()]
+        outputs = [
+            lab.run(1, PYTHON, "-c", WATCHING).ends(),
+            lab.spawn(PYTHON, "-c", WATCHING).ends(),
+        ]
     watched, plain = (float(output.split("cost ")[1].split()[0]) for output in outputs)
     return watched - plain
 
@@ -50,7 +54,9 @@ def run():
     peer = torchrun_restart()
     warm, step = restarts(KILLS, PRELOAD_STEPS, "--preload")
     cold, _ = restarts(7, 25)
-    yield Row(f"Kills of {KILLS} that an unchanged DDP script recovered from", len(warm), least=KILLS)
+    yield Row(
+        f"Kills of {KILLS} that an unchanged DDP script recovered from", len(warm), least=KILLS
+    )
     for how, times, least in (("with", warm, 4), ("without", cold, 1)):
         detail = f"Rollcall {median(times):.2f} s, torchrun {peer:.2f} s"
         yield Row(f"DDP restart {how} --preload, times faster", peer / median(times), detail, least)

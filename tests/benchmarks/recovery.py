@@ -63,7 +63,9 @@ def random_kills(lab):
         if victim == "coordinator":
             kill(max(set(descendants(job.pid)) - family))
             continue
-        killed = kill(dice.choice(agents if victim == "agent" else [r["pid"] for r in ranks_of(status)]))
+        killed = kill(
+            dice.choice(agents if victim == "agent" else [r["pid"] for r in ranks_of(status)])
+        )
         stepped = trace.first(lambda line, old=status["generation"]: line["generation"] > old)
         incident = lab.training(generation=stepped["generation"])["incidents"][-1]
         if victim == "rank":

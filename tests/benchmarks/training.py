@@ -13,7 +13,9 @@ ENDLESS = 1_000_000
 
 
 def start_rollcall(lab):
-    lab.run(2, "rollcall-train", "--trace", "trace", "--steps", ENDLESS, "--checkpoint-dir", "saved")
+    lab.run(
+        2, "rollcall-train", "--trace", "trace", "--steps", ENDLESS, "--checkpoint-dir", "saved"
+    )
 
 
 def start_tensorflow(lab):

@@ -215,7 +215,9 @@ class Lab:
     def trace(self, name="trace"):
         """The lines for steps, and those for results."""
         path = self.path / name
-        lines = [json.loads(x) for x in (path.read_text() if path.exists() else "").split("\n")[:-1]]
+        lines = [
+            json.loads(x) for x in (path.read_text() if path.exists() else "").split("\n")[:-1]
+        ]
         return [x for x in lines if "step" in x], [x for x in lines if "steps" in x]
 
 

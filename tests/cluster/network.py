@@ -14,12 +14,16 @@ class Network:
         self.addresses = {name: form.format(number + 1) for number, name in enumerate(names)}
         self.protocol = "ip" if family == 4 else "ip6"
         self.holders = {"switch": self._hold()}
-        self.shell("switch", "ip link add switch type bridge forward_delay 0; ip link set switch up")
+        self.shell(
+            "switch", "ip link add switch type bridge forward_delay 0; ip link set switch up"
+        )
         (lab.path / "nsswitch").write_text("passwd: files\nhosts: files\n")
         for number, (name, address) in enumerate(self.addresses.items()):
             self.holders[name] = self._hold()
             lines = [f"{each} {other}" for other, each in self.addresses.items() if other != name]
-            self.hosts_file(name).write_text("\n".join(["127.0.0.1 localhost", f"127.0.1.1 {name}", *lines, ""]))
+            self.hosts_file(name).write_text(
+                "\n".join(["127.0.0.1 localhost", f"127.0.1.1 {name}", *lines, ""])
+            )
             self.shell(
                 "switch",
                 f"ip link add port{number} type veth peer eth0 netns {self.holders[name]};"
@@ -44,10 +48,20 @@ class Network:
         return self.lab.path / f"hosts-{name}"
 
     def on(self, name):
-        return ["nsenter", "-t", str(self.holders[name]), "-n", "-m", "-u", f"--wdns={self.lab.path}"]
+        return [
+            "nsenter",
+            "-t",
+            str(self.holders[name]),
+            "-n",
+            "-m",
+            "-u",
+            f"--wdns={self.lab.path}",
+        ]
 
     def shell(self, name, script):
-        subprocess.run([*self.on(name), "sh", "-ec", script], check=True, env={"PATH": "/usr/sbin:/usr/bin"})
+        subprocess.run(
+            [*self.on(name), "sh", "-ec", script], check=True, env={"PATH": "/usr/sbin:/usr/bin"}
+        )
 
     def spawn(self, name, *command, **options):
         return self.lab.spawn(*self.on(name), *command, **options)
@@ -55,7 +69,10 @@ class Network:
     def cut(self, one, others, how="drop"):
         for other in others:
             for host, source in ((one, other), (other, one)):
-                self.shell(host, f"nft add rule inet test in {self.protocol} saddr {self.addresses[source]} {how}")
+                self.shell(
+                    host,
+                    f"nft add rule inet test in {self.protocol} saddr {self.addresses[source]} {how}",
+                )
 
     def heal(self):
         for name in self.addresses:

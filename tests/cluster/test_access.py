@@ -35,7 +35,9 @@ def test_the_token_guards_everything_off_loopback_and_never_shows(lab, network):
         assert refused.returncode == 1 and "ROLLCALL_TOKEN" in refused.stderr
     for path in ("", "page.json", "metrics"):
         assert curl(network, f"http://head:7651/{path}").endswith(" 401")
-        assert curl(network, "-H", f"Authorization: Bearer {SECRET}", f"http://head:7651/{path}").endswith(" 200")
+        assert curl(
+            network, "-H", f"Authorization: Bearer {SECRET}", f"http://head:7651/{path}"
+        ).endswith(" 200")
     head.says("turned away an HTTP client")
 
     rank = status["tasks"][0]["ranks"][0]["pid"]
@@ -56,7 +58,9 @@ def certify(lab, name, authority=None):
 def test_mutual_tls_stands_in_for_the_token(lab, network):
     certify(lab, "ca")
     stranger, member = certify(lab, "stranger"), certify(lab, "other", "ca")
-    head = network.spawn("head", "rollcall", "coordinator", "--http", "0.0.0.0:7651", *certify(lab, "head", "ca"))
+    head = network.spawn(
+        "head", "rollcall", "coordinator", "--http", "0.0.0.0:7651", *certify(lab, "head", "ca")
+    )
     worker = network.spawn("other", "rollcall", "worker", *member, "--", "test_rank")
     worker.says("generation 1")
     for credentials in ([], stranger):
@@ -86,7 +90,12 @@ def test_slow_silent_and_junk_clients_cost_the_job_nothing(lab):
     ports = [int(job.says(r"http://localhost:(\d+)")[1]), int(lab.address.split(":")[1])]
     lab.training()
     for port in ports:
-        for junk in [b"", b"GET / HT", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\xff" * 999, bytes(4096)] * 10:
+        for junk in [
+            b"",
+            b"GET / HT",
+            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\xff" * 999,
+            bytes(4096),
+        ] * 10:
             lab.sockets.append(socket.create_connection(("127.0.0.1", port)))
             lab.sockets[-1].send(junk)
     assert lab.training(past=300)["incidents"] == []

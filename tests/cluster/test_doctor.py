@@ -50,12 +50,16 @@ def make(lab, *names):
 )
 def test_gpu(lab, root, env, severity, word):
     stand_ins(lab)
-    assert_finds(doctor(lab, "gpu", setup="mount -t tmpfs none /proc/driver", **env), severity, word)
+    assert_finds(
+        doctor(lab, "gpu", setup="mount -t tmpfs none /proc/driver", **env), severity, word
+    )
 
 
 def test_gpu_without_a_driver_in_a_container_and_after_an_upgrade(lab, root):
     if lab.spawn("rollcall-probe").ends().count('"library":""'):
-        assert_finds(doctor(lab, "gpu", setup="mount -t tmpfs none /proc/driver"), "note", "no NVIDIA driver")
+        assert_finds(
+            doctor(lab, "gpu", setup="mount -t tmpfs none /proc/driver"), "note", "no NVIDIA driver"
+        )
     hide = "mount -t tmpfs none /proc/driver; mkdir /proc/driver/nvidia; "
     hide += "echo NVRM version: Kernel Module 535.104.05 > /proc/driver/nvidia/version"
     stand_ins(lab)
@@ -72,7 +76,11 @@ def test_gpu_without_a_driver_in_a_container_and_after_an_upgrade(lab, root):
     ("env", "severity", "words"),
     [
         ({}, "ok", ["supports CUDA 13.0", "stand_ins/nccl"]),
-        ({"STAND_IN_CUDA": "12020"}, "error", ["CUDA 12.2", "NCCL 2.28.9", "libcudart.so.13", "580"]),
+        (
+            {"STAND_IN_CUDA": "12020"},
+            "error",
+            ["CUDA 12.2", "NCCL 2.28.9", "libcudart.so.13", "580"],
+        ),
         ({"STAND_IN_CAPABILITY": "35"}, "error", ["3.5"]),
         ({"LD_PRELOAD": str(RUNTIMES / "libcudart.so.12")}, "warning", ["Two CUDA runtimes"]),
     ],

@@ -23,12 +23,22 @@ def launch(lab, family, *command, flags=(), before=None):
         before(network)
     network.spawn("head", "rollcall", "coordinator", *flags)
     worker = ["rollcall", "worker", "--task"]
-    return network, [network.spawn(host, *worker, f"worker:{i}", "--", *command) for i, host in enumerate(HOSTS)]
+    return network, [
+        network.spawn(host, *worker, f"worker:{i}", "--", *command) for i, host in enumerate(HOSTS)
+    ]
 
 
 @pytest.mark.parametrize("family", [4, 6])
 def test_a_host_is_cut_off_and_healed_and_the_weights_are_an_undisturbed_runs(lab, family):
-    job = ["rollcall-train", *SMALL, "--trace", "trace", "--checkpoint-every", "999999", "--checkpoint-dir"]
+    job = [
+        "rollcall-train",
+        *SMALL,
+        "--trace",
+        "trace",
+        "--checkpoint-every",
+        "999999",
+        "--checkpoint-dir",
+    ]
     flags = ["--heartbeat-timeout", "2s", "--hang-timeout", "3s"]
     network, workers = launch(lab, family, *job, "saved", "--steps", "99999999", flags=flags)
     lab.training()
@@ -70,10 +80,20 @@ def test_a_coordinator_that_is_cut_off_evicts_nobody(lab):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (lambda network: network.cut("node-a", ["node-c"], "meta l4proto tcp tcp flags syn reject with tcp reset"),
-         r"rank [02] on node-[ac] cannot connect with rank [02] on node-[ac].*refused"),
-        (lambda network: network.cut("node-a", ["node-c"]), r"cannot connect with.*packets were dropped"),
-        (lambda network: network.hosts_file("node-c").write_text("10.77.0.4 head\n"), "name node-a does not resolve on node-c"),
+        (
+            lambda network: network.cut(
+                "node-a", ["node-c"], "meta l4proto tcp tcp flags syn reject with tcp reset"
+            ),
+            r"rank [02] on node-[ac] cannot connect with rank [02] on node-[ac].*refused",
+        ),
+        (
+            lambda network: network.cut("node-a", ["node-c"]),
+            r"cannot connect with.*packets were dropped",
+        ),
+        (
+            lambda network: network.hosts_file("node-c").write_text("10.77.0.4 head\n"),
+            "name node-a does not resolve on node-c",
+        ),
     ],
     ids=["refused", "dropped", "unresolved"],
 )
@@ -99,30 +119,51 @@ def start_pod(network, host, pod, mounts, **variables):
     def localize(text):
         text = re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], text)
         for mount in container["volumeMounts"]:
-            text = text.replace(mount["mountPath"], str(mounts.get(mount["name"], network.lab.path)))
+            text = text.replace(
+                mount["mountPath"], str(mounts.get(mount["name"], network.lab.path))
+            )
         return text
 
-    return network.spawn(host, *map(localize, words), env={**{k: localize(v) for k, v in env.items()}, **variables})
+    return network.spawn(
+        host, *map(localize, words), env={**{k: localize(v) for k, v in env.items()}, **variables}
+    )
 
 
 def test_the_kubernetes_base_runs_as_written(lab):
-    head, workers = (yaml.safe_load((KUBERNETES / f"base/{name}.yaml").read_text()) for name in ("coordinator", "workers"))
+    head, workers = (
+        yaml.safe_load((KUBERNETES / f"base/{name}.yaml").read_text())
+        for name in ("coordinator", "workers")
+    )
     pods = [each["spec"]["template"]["spec"] for each in (head, workers)]
-    names = [f"{workers['metadata']['name']}-{i}.{pods[1]['subdomain']}" for i in range(workers["spec"]["completions"])]
+    names = [
+        f"{workers['metadata']['name']}-{i}.{pods[1]['subdomain']}"
+        for i in range(workers["spec"]["completions"])
+    ]
     head_name = f"{pods[0]['hostname']}.{pods[0]['subdomain']}"
     network, mounts = Network(lab, [head_name, *names]), {"config": KUBERNETES / "base"}
-    processes = [start_pod(network, name, pods[1], mounts, index=str(i)) for i, name in enumerate(names)]
+    processes = [
+        start_pod(network, name, pods[1], mounts, index=str(i)) for i, name in enumerate(names)
+    ]
     assert "3 ranks finished 20 steps" in start_pod(network, head_name, pods[0], mounts).ends()
     assert all("done: 20 steps" in process.ends() for process in processes)
 
 
 def test_the_tfjob_runs_as_written(lab):
-    replica = yaml.safe_load((KUBERNETES / "tfjob.yaml").read_text())["spec"]["tfReplicaSpecs"]["Worker"]
+    replica = yaml.safe_load((KUBERNETES / "tfjob.yaml").read_text())["spec"]["tfReplicaSpecs"][
+        "Worker"
+    ]
     names = [f"rollcall-worker-{i}.default.svc" for i in range(replica["replicas"])]
     network, cluster = Network(lab, names), {"worker": [f"{name}:2222" for name in names]}
     processes = [
-        start_pod(network, name, replica["template"]["spec"], {},
-                  TF_CONFIG=json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}, "environment": "cloud"}))
+        start_pod(
+            network,
+            name,
+            replica["template"]["spec"],
+            {},
+            TF_CONFIG=json.dumps(
+                {"cluster": cluster, "task": {"type": "worker", "index": i}, "environment": "cloud"}
+            ),
+        )
         for i, name in enumerate(names)
     ]
     assert all("done: 20 steps" in process.ends() for process in processes)
@@ -130,12 +171,24 @@ def test_the_tfjob_runs_as_written(lab):
 
 def test_slurms_variables_are_enough(lab):
     network = Network(lab, ["n09", "n10"])
-    step = {"JOB_ID": 77, "STEP_ID": 0, "STEP_NUM_TASKS": 3, "STEP_NODELIST": "n[09-10]", "STEP_TASKS_PER_NODE": "2,1"}
+    step = {
+        "JOB_ID": 77,
+        "STEP_ID": 0,
+        "STEP_NUM_TASKS": 3,
+        "STEP_NODELIST": "n[09-10]",
+        "STEP_TASKS_PER_NODE": "2,1",
+    }
     processes = []
     for number, (node, local) in enumerate([(0, 0), (1, 0), (0, 1)]):
         own = {**step, "PROCID": number, "NODEID": node, "LOCALID": local}
         env = {f"SLURM_{name}": str(value) for name, value in own.items()}
-        processes.append(network.spawn(["n09", "n10"][node], "rollcall", "run", "--", "test_rank", "--steps", "9", env=env))
+        processes.append(
+            network.spawn(
+                ["n09", "n10"][node], "rollcall", "run", "--", "test_rank", "--steps", "9", env=env
+            )
+        )
     assert_exact("".join(process.ends() for process in processes), 3)
-    forgotten = lab.start("run", env={"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "SLURM_PROCID": "0"})
+    forgotten = lab.start(
+        "run", env={"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "SLURM_PROCID": "0"}
+    )
     assert "srun rollcall run" in forgotten.ends(2)

@@ -25,10 +25,14 @@ def try_out(lab, prefix, example=False):
     script = f'{TRAIN}; rollcall run -- {sys.executable} -c "{RANK}"'
     if example:
         shutil.copytree(ROOT / "examples/cpp", lab.path / "example")
-        script += f"; cmake -G Ninja -S example -B example -DCMAKE_PREFIX_PATH={prefix}; ninja -C example"
+        script += (
+            f"; cmake -G Ninja -S example -B example -DCMAKE_PREFIX_PATH={prefix}; ninja -C example"
+        )
         script += "; rollcall run --workers 2 -- example/fit_line"
     hide = f"mount -t tmpfs none {ROOT}; "
-    output = lab.spawn("unshare", "-m", "sh", "-ec", hide + script, env={"PATH": f"{prefix}/bin:/usr/bin"}).ends()
+    output = lab.spawn(
+        "unshare", "-m", "sh", "-ec", hide + script, env={"PATH": f"{prefix}/bin:/usr/bin"}
+    ).ends()
     assert output.count("done: 20 steps") == 2 and "finished 1 step," in output
     assert not example or output.count("y = 3 x + 2") == 2
 
@@ -41,7 +45,10 @@ def test_cmake_install(lab):
 def test_deb(lab, packages):
     (deb,) = packages.glob("*.deb")
     depends = subprocess.check_output(["dpkg-deb", "--field", deb, "Depends"], text=True)
-    assert all(name in depends for name in ("libgrpc++", "libdnnl", "libgloo")) and "cuda" not in depends
+    assert (
+        all(name in depends for name in ("libgrpc++", "libdnnl", "libgloo"))
+        and "cuda" not in depends
+    )
     subprocess.run(["dpkg-deb", "--extract", deb, lab.path], check=True)
     try_out(lab, lab.path / "usr", example=True)
 
@@ -66,6 +73,10 @@ def test_archive(lab, packages):
 
 def test_wheel(lab, packages):
     subprocess.run([sys.executable, "-m", "venv", lab.path / "env"], check=True)
-    subprocess.run([lab.path / "env/bin/pip", "install", "--no-index", *packages.glob("*.whl")], check=True)
+    subprocess.run(
+        [lab.path / "env/bin/pip", "install", "--no-index", *packages.glob("*.whl")], check=True
+    )
     try_out(lab, lab.path / "env")
-    assert os.listdir(next(lab.path.glob("env/lib/*/site-packages/rollcall"))).count("py.typed") == 1
+    assert (
+        os.listdir(next(lab.path.glob("env/lib/*/site-packages/rollcall"))).count("py.typed") == 1
+    )

@@ -35,7 +35,11 @@ def test_each_generation_gets_a_fresh_rendezvous_and_no_secret(lab):
     lab.run(2, "sh", "-c", command, flags=["--nproc", "2", "--max-restarts", "1"]).ends()
     first, second = (json.loads((lab.path / name).read_text()) for name in ("1-3", "2-3"))
     expected = {"WORLD_SIZE": "4", "LOCAL_RANK": "1", "GROUP_RANK": "1", "JAX_PROCESS_ID": "3"}
-    assert {**expected, "TORCHELASTIC_RESTART_COUNT": "1", "SLURM_JOB_ID": "5"}.items() <= second.items()
+    assert {
+        **expected,
+        "TORCHELASTIC_RESTART_COUNT": "1",
+        "SLURM_JOB_ID": "5",
+    }.items() <= second.items()
     assert "SLURM_NTASKS" not in second and "s" * 32 not in str(second)
     for name in ("MASTER_PORT", "JAX_COORDINATOR_ADDRESS", "TF_CONFIG"):
         assert first[name] != second[name]
@@ -46,7 +50,9 @@ def test_each_generation_gets_a_fresh_rendezvous_and_no_secret(lab):
 
 def test_steps_phases_and_grouped_stacks(lab):
     lab.run(3, PYTHON, script(lab, LOOP))
-    status = lab.until("eval", lambda status: [x["phase"] for x in ranks_of(status)] == ["eval"] * 3)
+    status = lab.until(
+        "eval", lambda status: [x["phase"] for x in ranks_of(status)] == ["eval"] * 3
+    )
     assert {(rank["step"], rank["loss"]) for rank in ranks_of(status)} == {(5, 0.25)}
     assert "ranks 0-2:\n    <module> at" in lab.call("stacks").stdout
     lab.touch("resume")

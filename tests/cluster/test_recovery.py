@@ -103,7 +103,9 @@ def test_a_failure_that_repeats_ends_the_job_with_its_first_cause(lab):
 
 
 def test_the_budget_ends_the_job_and_leaves_no_process(lab):
-    job = lab.run(2, "test_rank", "--faults", "kill:0:5,pause:1:8,kill:1:9", flags=["--max-restarts=1"])
+    job = lab.run(
+        2, "test_rank", "--faults", "kill:0:5,pause:1:8,kill:1:9", flags=["--max-restarts=1"]
+    )
     job.says("waiting for resume")
     family = descendants(job.pid)
     lab.touch("resume")

@@ -68,7 +68,9 @@ def test_a_rank_that_leaves_while_others_wait(lab):
     assert incident["culprits"] == ["worker:1"] and "after step 8" in incident["summary"]
 
 
-@pytest.mark.parametrize(("fault", "kind"), [("diverge", "REPLICAS_DIVERGED"), ("nan", "LOSS_NOT_FINITE")])
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("diverge", "REPLICAS_DIVERGED"), ("nan", "LOSS_NOT_FINITE")]
+)
 def test_the_odd_replica_is_named_with_the_step(lab, fault, kind):
     incident = recover(lab, f"{fault}:0:9", kind)
     assert incident["culprits"] == ["worker:0"] and "step 9" in incident["summary"]

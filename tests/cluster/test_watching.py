@@ -1,7 +1,6 @@
 """The page, the metrics and the terminal."""
 
 import json
-import os
 import re
 import shutil
 import socket
@@ -10,7 +9,7 @@ import urllib.error
 import urllib.request
 
 import pytest
-from harness import DATA, ROOT, wait_for
+from harness import DATA, ROOT
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -25,12 +24,21 @@ def link_of(job):
 
 def test_the_page_shows_a_hang_and_keeps_a_workers_text_as_text(lab):
     browser = [need("chromium"), "--headless", "--no-sandbox", "--disable-background-networking"]
-    browser += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost", "--virtual-time-budget=1500"]
+    browser += [
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost",
+        "--virtual-time-budget=1500",
+    ]
     command = "echo '<img src=x id=planted>'; exec test_rank --faults exit:0:5,stuck:1:9"
     job = lab.run(2, "sh", "-c", command, flags=["--hang-timeout", "off"])
     lab.until("a stack", lambda status: any(each["stack"] for each in status["incidents"]))
     page = lab.spawn(*browser, "--dump-dom", link_of(job)).ends()
-    for text in ("has not entered all-reduce", "StuckInLoader", "1 at fault", "1 waiting", 'class="bar"'):
+    for text in (
+        "has not entered all-reduce",
+        "StuckInLoader",
+        "1 at fault",
+        "1 waiting",
+        'class="bar"',
+    ):
         assert text in page
     assert "&lt;img src=x" in page and "<img" not in page
     assert not re.search(r'(src|href)="(https?:)?//', page)
@@ -99,9 +107,13 @@ def test_systemd_is_told_of_readiness_and_life(lab, role):
 
 def test_completion_and_help(lab):
     script = "source <(rollcall completion bash); COMP_WORDS=(rollcall run --max); COMP_CWORD=2; "
-    assert lab.spawn("bash", "-c", script + "_rollcall; echo $COMPREPLY").ends() == "--max-restarts\n"
+    assert (
+        lab.spawn("bash", "-c", script + "_rollcall; echo $COMPREPLY").ends() == "--max-restarts\n"
+    )
     reference = (ROOT / "docs/reference.md").read_text()
     for command in re.findall(r"^  (\w+)  +[A-Z]", lab.call("--help").stdout, re.M):
         text = lab.call(command, "--help").stdout
         assert "Examples:" in text
-        assert [x for x in re.findall(r"^  (--[\w-]+)", text, re.M) if f"`{x}" not in reference] == []
+        assert [
+            x for x in re.findall(r"^  (--[\w-]+)", text, re.M) if f"`{x}" not in reference
+        ] == []

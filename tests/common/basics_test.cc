@@ -15,7 +15,8 @@ namespace {
 TEST(Duration, NeedsAUnit) {
   EXPECT_EQ(Must(ParseDuration("1m30s")), absl::Seconds(90));
   EXPECT_EQ(Must(ParseDuration("off")), absl::InfiniteDuration());
-  for (const char* text : {"10", "0", "0s", "-1s", "", "soon"}) EXPECT_FALSE(ParseDuration(text).ok()) << text;
+  for (const char* text : {"10", "0", "0s", "-1s", "", "soon"})
+    EXPECT_FALSE(ParseDuration(text).ok()) << text;
 }
 
 TEST(AwakeClock, DoesNotCountItsOwnStall) {
@@ -28,12 +29,14 @@ TEST(AwakeClock, DoesNotCountItsOwnStall) {
 TEST(Address, ReadsNamesAndBrackets) {
   EXPECT_EQ(Must(ParseHostPort("grpc://Node-A:80")), (HostPort{"node-a", 80}));
   EXPECT_EQ(Must(ParseHostPort("[::1]:7650")).ToString(), "[::1]:7650");
-  for (const char* text : {"node", "node:0", "node:65536", "::1:80", ":80", "a b:1"}) EXPECT_FALSE(ParseHostPort(text).ok()) << text;
+  for (const char* text : {"node", "node:0", "node:65536", "::1:80", ":80", "a b:1"})
+    EXPECT_FALSE(ParseHostPort(text).ok()) << text;
 }
 
 TEST(PlainText, LeavesNothingForATerminalToObey) {
   EXPECT_EQ(PlainText("\x1b[31mred\x1b[0m\tok\n"), "red\tok\n");
-  EXPECT_THAT(PlainText("a\x1b]0;title\x07 b\xff\xc2\x9b"), Not(ContainsRegex("[\x1b\x07\xff\x9b]")));
+  EXPECT_THAT(PlainText("a\x1b]0;title\x07 b\xff\xc2\x9b"),
+              Not(ContainsRegex("[\x1b\x07\xff\x9b]")));
 }
 
 TEST(OutputQueue, NeverWaitsForItsReaderAndSaysWhatItDropped) {
@@ -50,11 +53,16 @@ TEST(OutputQueue, NeverWaitsForItsReaderAndSaysWhatItDropped) {
 }
 
 Usage SampleUsage() {
-  return {.name = "tool", .flags = {{"max-restarts", "N", ""}, {"json", "", ""}}, .operands = {"[FILE]"}, .takes_command = true};
+  return {.name = "tool",
+          .flags = {{"max-restarts", "N", ""}, {"json", "", ""}},
+          .operands = {"[FILE]"},
+          .takes_command = true};
 }
 
 TEST(Flags, SeparatesFlagsOperandsAndTheCommand) {
-  Arguments arguments = Must(ParseArguments(SampleUsage(), {"-", "--max-restarts=3", "--json", "--", "python", "--json"})).value();
+  Arguments arguments = Must(ParseArguments(SampleUsage(), {"-", "--max-restarts=3", "--json", "--",
+                                                            "python", "--json"}))
+                            .value();
   EXPECT_EQ(arguments.Integer("max-restarts", 0, 9), 3);
   EXPECT_TRUE(arguments.Switch("json"));
   EXPECT_THAT(arguments.operands, ElementsAre("-"));
@@ -62,8 +70,10 @@ TEST(Flags, SeparatesFlagsOperandsAndTheCommand) {
 }
 
 TEST(Flags, NamesTheMistake) {
-  EXPECT_THAT(ErrorOf(ParseArguments(SampleUsage(), {"--max-restart", "3"})), HasSubstr("nearest is --max-restarts"));
-  EXPECT_THAT(ErrorOf(ParseArguments(SampleUsage(), {"python", "train.py"})), HasSubstr("put -- before"));
+  EXPECT_THAT(ErrorOf(ParseArguments(SampleUsage(), {"--max-restart", "3"})),
+              HasSubstr("nearest is --max-restarts"));
+  EXPECT_THAT(ErrorOf(ParseArguments(SampleUsage(), {"python", "train.py"})),
+              HasSubstr("put -- before"));
   Arguments arguments = Must(ParseArguments(SampleUsage(), {"--max-restarts", "many"})).value();
   EXPECT_EQ(arguments.Integer("max-restarts", 0, 9), std::nullopt);
   EXPECT_THAT(ErrorOf(arguments.status()), HasSubstr("--max-restarts: 'many'"));

@@ -26,8 +26,9 @@ TEST(LogReader, ExplainsEachSampleHoweverItWasPasted) {
     const std::vector<std::string_view> cells = Split(rows[i], '\t');
     const std::string log = Contents(TestData("logs/" + std::string(cells[0])));
     const std::regex expected(cells[2] == "-" ? "^-$" : std::string(cells[2]), std::regex::icase);
-    for (const std::string& form : {log, Wrapped(log, 17, "\r\n> "), Wrapped(log, 9, "\x1b[1;31m"), Wrapped(log, 30, "<br>"),
-                                    std::regex_replace(log, std::regex("[_']"), "&#39;")}) {
+    for (const std::string& form :
+         {log, Wrapped(log, 17, "\r\n> "), Wrapped(log, 9, "\x1b[1;31m"), Wrapped(log, 30, "<br>"),
+          std::regex_replace(log, std::regex("[_']"), "&#39;")}) {
       EXPECT_TRUE(std::regex_search(Explain(form), expected)) << form << "\n" << Explain(form);
     }
   }
@@ -55,7 +56,10 @@ TEST(LogReader, KnowsTheLinesThatUsersBring) {
 }
 
 TEST(LogReader, PassesOverSymptomsToTheFirstCause) {
-  const Diagnosis found = Diagnose("Connection closed by peer\nbind: Address already in use (port 29500)\nDuplicate GPU detected").value();
+  const Diagnosis found = Diagnose(
+                              "Connection closed by peer\nbind: Address already in use (port "
+                              "29500)\nDuplicate GPU detected")
+                              .value();
   EXPECT_EQ(found.line, 2);
   EXPECT_THAT(found.quote, HasSubstr("29500"));
 }
@@ -64,7 +68,8 @@ TEST(LogReader, FindsAMatchWhereverALongLogIsCut) {
   for (size_t lines = 25'780; lines < 26'240; lines += 23) {
     std::string log = "NCCL INFO cudaDriverVersion 12020\n";
     for (size_t i = 0; i < lines; ++i) log += "step done\n";
-    const Diagnosis found = Diagnose(log + "CUDA driver version is insufficient\n" + std::string(9000, ' ')).value();
+    const Diagnosis found =
+        Diagnose(log + "CUDA driver version is insufficient\n" + std::string(9000, ' ')).value();
     EXPECT_EQ(found.line, lines + 2);
     EXPECT_THAT(found.summary, HasSubstr("CUDA 12.2"));
   }

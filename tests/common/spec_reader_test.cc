@@ -23,35 +23,47 @@ TEST(SpecReader, GivesEachSampleItsResult) {
       EXPECT_EQ(spec->own ? spec->own->ToString() : "-", cells[3]);
     } else {
       const std::string error = ErrorOf(spec);
-      EXPECT_TRUE(std::regex_search(error, std::regex(std::string(cells[5]), std::regex::icase))) << error;
+      EXPECT_TRUE(std::regex_search(error, std::regex(std::string(cells[5]), std::regex::icase)))
+          << error;
       EXPECT_THAT(error, ContainsRegex("line [0-9]+, column [0-9]+"));
     }
   }
 }
 
 TEST(SpecReader, SaysHowTwoSpecsDiffer) {
-  const auto lines = [](const char* name) { return Must(ParseClusterSpec(Contents(TestData(name)))).Lines(); };
-  EXPECT_THAT(DescribeDifference(lines("specs/pair-b.txt"), lines("specs/pair-a.txt")), HasSubstr("worker:0"));
-  EXPECT_THAT(DescribeDifference(lines("specs/pair-c.txt"), lines("specs/pair-a.txt")), HasSubstr("worker:2"));
+  const auto lines = [](const char* name) {
+    return Must(ParseClusterSpec(Contents(TestData(name)))).Lines();
+  };
+  EXPECT_THAT(DescribeDifference(lines("specs/pair-b.txt"), lines("specs/pair-a.txt")),
+              HasSubstr("worker:0"));
+  EXPECT_THAT(DescribeDifference(lines("specs/pair-c.txt"), lines("specs/pair-a.txt")),
+              HasSubstr("worker:2"));
 }
 
 // One spec, written in a random one of the forms that mean the same.
 std::string WriteAnyWay(SeededRandom& random, const std::vector<std::string>& workers, size_t own) {
-  const auto pick = [&](std::vector<std::string> choices) { return choices[random.Below(choices.size())]; };
+  const auto pick = [&](std::vector<std::string> choices) {
+    return choices[random.Below(choices.size())];
+  };
   const std::string quote = pick({"\"", "'"});
   const auto text = [&](const std::string& word) { return quote + word + quote; };
   const auto gap = [&] { return pick({" ", "  ", "\n ", "\r\n "}); };
   std::string list;
-  for (const std::string& worker : workers) list += (list.empty() ? "" : "," + gap()) + text(pick({"", "grpc://"}) + worker);
-  std::vector<std::string> roles = {text(pick({"worker", "Worker", "WORKER"})) + ": [" + list + pick({"]", ",]"}),
-                                    text("chief") + ":" + gap() + "[" + text("lead:1") + "]", text("ps") + ": [" + text("ps:1") + "]"};
+  for (const std::string& worker : workers)
+    list += (list.empty() ? "" : "," + gap()) + text(pick({"", "grpc://"}) + worker);
+  std::vector<std::string> roles = {
+      text(pick({"worker", "Worker", "WORKER"})) + ": [" + list + pick({"]", ",]"}),
+      text("chief") + ":" + gap() + "[" + text("lead:1") + "]",
+      text("ps") + ": [" + text("ps:1") + "]"};
   std::swap(roles[0], roles[random.Below(3)]);
   const std::string index = std::to_string(own);
-  std::vector<std::string> parts = {
-      text("cluster") + ": {" + Join(roles, "," + gap()) + "}",
-      text("task") + ": {" + text("type") + ": " + text(pick({"worker", "Worker"})) + ", " + text("index") + ": " + pick({index, text(index)}) + "}"};
+  std::vector<std::string> parts = {text("cluster") + ": {" + Join(roles, "," + gap()) + "}",
+                                    text("task") + ": {" + text("type") + ": " +
+                                        text(pick({"worker", "Worker"})) + ", " + text("index") +
+                                        ": " + pick({index, text(index)}) + "}"};
   std::swap(parts[0], parts[random.Below(2)]);
-  return pick({"", "\xEF\xBB\xBF", " "}) + "{" + Join(parts, "," + gap()) + "}" + pick({"", "\n", "\r\n"});
+  return pick({"", "\xEF\xBB\xBF", " "}) + "{" + Join(parts, "," + gap()) + "}" +
+         pick({"", "\n", "\r\n"});
 }
 
 TEST(SpecReader, FormDoesNotChangeMeaning) {
@@ -75,19 +87,24 @@ TEST(SpecReader, FormDoesNotChangeMeaning) {
 
 TEST(SpecReader, RefusesEveryCutOfAJsonSpec) {
   const std::string whole(Trim(Contents(TestData("specs/pair-a.txt"))));
-  for (size_t size = 0; size < whole.size(); ++size) EXPECT_FALSE(ParseClusterSpec(whole.substr(0, size)).ok()) << size;
+  for (size_t size = 0; size < whole.size(); ++size)
+    EXPECT_FALSE(ParseClusterSpec(whole.substr(0, size)).ok()) << size;
 }
 
 TEST(SpecReader, ExpandsLargeRanges) {
-  EXPECT_THAT(Must(ParseClusterSpec(R"({"worker": ["n[000001-120000]:1"]})")).tasks, SizeIs(120000));
+  EXPECT_THAT(Must(ParseClusterSpec(R"({"worker": ["n[000001-120000]:1"]})")).tasks,
+              SizeIs(120000));
 }
 
 TEST(SpecReader, RefusesWhatIsPastItsLimits) {
-  EXPECT_THAT(ErrorOf(ParseClusterSpec(R"({"worker": ["n[1-99999999]:1"]})")), HasSubstr("1000000"));
-  EXPECT_THAT(ErrorOf(ParseDocument(std::string(100, '[') + std::string(100, ']'))), HasSubstr("32"));
+  EXPECT_THAT(ErrorOf(ParseClusterSpec(R"({"worker": ["n[1-99999999]:1"]})")),
+              HasSubstr("1000000"));
+  EXPECT_THAT(ErrorOf(ParseDocument(std::string(100, '[') + std::string(100, ']'))),
+              HasSubstr("32"));
   EXPECT_THAT(ErrorOf(ParseDocument(std::string(100000, '['))), HasSubstr("32"));
   std::string bomb = "a0: &a0 [x, x, x, x, x, x, x, x]\n";
-  for (int i = 1; i < 12; ++i) bomb += fmt::format("a{0}: &a{0} [*a{1}, *a{1}, *a{1}, *a{1}, *a{1}, *a{1}]\n", i, i - 1);
+  for (int i = 1; i < 12; ++i)
+    bomb += fmt::format("a{0}: &a{0} [*a{1}, *a{1}, *a{1}, *a{1}, *a{1}, *a{1}]\n", i, i - 1);
   EXPECT_THAT(ErrorOf(ParseDocument(bomb)), HasSubstr("4000000"));
 }
 

@@ -18,7 +18,8 @@ void spec(std::string& input) {
 }
 
 void idx(std::string& input) {
-  if (const absl::StatusOr<train::Idx> read = train::ParseIdx(input); read.ok()) Sha256().Add(read->values);
+  if (const absl::StatusOr<train::Idx> read = train::ParseIdx(input); read.ok())
+    Sha256().Add(read->values);
 }
 
 // With a right checksum too, or the fuzzer would never get past it.
@@ -26,7 +27,8 @@ void manifest(std::string& input) {
   checkpoint::ParseManifest(input).IgnoreError();
   const auto read = checkpoint::ParseManifest(input + "sha256 " + Sha256().Add(input).Hex() + "\n");
   if (!read.ok()) return;
-  for (const checkpoint::Manifest::File& file : read->files) INVARIANT(("/" + file.path + "/").find("/../") == std::string::npos);
+  for (const checkpoint::Manifest::File& file : read->files)
+    INVARIANT(("/" + file.path + "/").find("/../") == std::string::npos);
 }
 
 void safetensors(std::string& input) {

@@ -27,7 +27,8 @@ Result TrainOn(Device& device, ModelShape shape) {
   for (const size_t samples : {5, 16, 3}) {
     Batch batch;
     while (batch.labels.size() < samples) data->Append(next++, batch);
-    result.losses.push_back(Must(model.Forward(batch, 1.0F / static_cast<float>(samples))).loss_sum);
+    result.losses.push_back(
+        Must(model.Forward(batch, 1.0F / static_cast<float>(samples))).loss_sum);
     Must(model.Backward());
     if (result.gradients.empty()) result.gradients = Fetch(device, model.gradients());
     Must(model.Step(0.01F, 0.9F));
@@ -69,7 +70,9 @@ TEST_F(GpuTest, AgreesWithTheCpu) {
   }
 }
 
-TEST_F(GpuTest, GivesTheSameBitsTwice) { EXPECT_TRUE(TrainOn(*gpu_, {4, 16}).weights == TrainOn(*gpu_, {4, 16}).weights); }
+TEST_F(GpuTest, GivesTheSameBitsTwice) {
+  EXPECT_TRUE(TrainOn(*gpu_, {4, 16}).weights == TrainOn(*gpu_, {4, 16}).weights);
+}
 
 }  // namespace
 }  // namespace rollcall::train

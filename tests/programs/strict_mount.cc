@@ -31,23 +31,36 @@ fuse_operations Operations() {
     config->hard_remove = 1;
     return nullptr;
   };
-  ops.getattr = [](const char* path, struct stat* info, fuse_file_info*) { return Result(lstat((backing + path).c_str(), info)); };
-  ops.statfs = [](const char*, struct statvfs* info) { return Result(statvfs(backing.c_str(), info)); };
-  ops.readdir = [](const char* path, void* out, fuse_fill_dir_t add, off_t, fuse_file_info*, fuse_readdir_flags) {
+  ops.getattr = [](const char* path, struct stat* info, fuse_file_info*) {
+    return Result(lstat((backing + path).c_str(), info));
+  };
+  ops.statfs = [](const char*, struct statvfs* info) {
+    return Result(statvfs(backing.c_str(), info));
+  };
+  ops.readdir = [](const char* path, void* out, fuse_fill_dir_t add, off_t, fuse_file_info*,
+                   fuse_readdir_flags) {
     for (const auto& entry : std::filesystem::directory_iterator(backing + path)) {
       add(out, entry.path().filename().c_str(), nullptr, 0, {});
     }
     return 0;
   };
-  ops.mkdir = [](const char* path, mode_t mode) { return Result(mkdir((backing + path).c_str(), mode)); };
-  ops.rmdir = [](const char* path) { return Fault("no-delete") ? -EPERM : Result(rmdir((backing + path).c_str())); };
-  ops.unlink = [](const char* path) { return Fault("no-delete") ? -EPERM : Result(unlink((backing + path).c_str())); };
+  ops.mkdir = [](const char* path, mode_t mode) {
+    return Result(mkdir((backing + path).c_str(), mode));
+  };
+  ops.rmdir = [](const char* path) {
+    return Fault("no-delete") ? -EPERM : Result(rmdir((backing + path).c_str()));
+  };
+  ops.unlink = [](const char* path) {
+    return Fault("no-delete") ? -EPERM : Result(unlink((backing + path).c_str()));
+  };
   ops.rename = [](const char*, const char*, unsigned) { return -EIO; };
   ops.flock = [](const char*, fuse_file_info*, int) { return -ENOTSUP; };
   ops.create = [](const char* path, mode_t, fuse_file_info* file) {
     return (file->flags & O_APPEND) != 0 ? -ENOTSUP : Open(path, O_WRONLY | O_CREAT | O_EXCL, file);
   };
-  ops.open = [](const char* path, fuse_file_info* file) { return Writing(file) ? -ENOTSUP : Open(path, O_RDONLY, file); };
+  ops.open = [](const char* path, fuse_file_info* file) {
+    return Writing(file) ? -ENOTSUP : Open(path, O_RDONLY, file);
+  };
   ops.read = [](const char*, char* data, size_t size, off_t offset, fuse_file_info* file) {
     return Result(pread(Descriptor(file), data, size, offset));
   };
@@ -56,7 +69,8 @@ fuse_operations Operations() {
     return Fault("full") ? -ENOSPC : Result(write(Descriptor(file), data, size));
   };
   ops.flush = [](const char*, fuse_file_info* file) {
-    return (fcntl(Descriptor(file), F_GETFL) & O_ACCMODE) != O_RDONLY && Fault("fail-close") ? -EIO : 0;
+    return (fcntl(Descriptor(file), F_GETFL) & O_ACCMODE) != O_RDONLY && Fault("fail-close") ? -EIO
+                                                                                             : 0;
   };
   ops.release = [](const char*, fuse_file_info* file) { return close(Descriptor(file)); };
   return ops;

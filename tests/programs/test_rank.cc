@@ -2,11 +2,11 @@
 // step, in whole numbers, so the right result is known exactly for any size of group.
 #include <absl/time/clock.h>
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <cmath>
 #include <csignal>
-#include <fmt/format.h>
 
 #include "common/files.h"
 #include "common/flags.h"
@@ -33,11 +33,15 @@ void Say(const std::string& line) { WriteAll(STDOUT_FILENO, line + "\n", "").Ign
 class Program {
  public:
   Program(Job& job, Arguments& flags)
-      : job_(job), faults_(flags.Text("faults")), steps_(flags.Integer("steps", 0, INT32_MAX)),
-        always_(flags.Switch("always")), share_ids_(flags.Switch("nccl-id")) {}
+      : job_(job),
+        faults_(flags.Text("faults")),
+        steps_(flags.Integer("steps", 0, INT32_MAX)),
+        always_(flags.Switch("always")),
+        share_ids_(flags.Switch("nccl-id")) {}
 
   absl::Status Run() {
-    return job_.Run({.model = {{"hash", {1}, BufferOf(&hash_, 1)}}, .initialize = [&] { return hash_ = 1, absl::OkStatus(); }},
+    return job_.Run({.model = {{"hash", {1}, BufferOf(&hash_, 1)}},
+                     .initialize = [&] { return hash_ = 1, absl::OkStatus(); }},
                     [&] { return Generation(); });
   }
 
@@ -46,8 +50,12 @@ class Program {
   bool Strikes(const char* kind) const {
     for (const std::string_view fault : Split(faults_, ',')) {
       const uint64_t step = job_.step() + 1;
-      if (fault != fmt::format("{}:{}:{}", kind, job_.rank(), step) && fault != fmt::format("{}:*:{}", kind, step)) continue;
-      if (always_ || OpenFile(fmt::format("struck-{}-{}-{}", kind, job_.rank(), step), O_CREAT | O_EXCL).ok()) return true;
+      if (fault != fmt::format("{}:{}:{}", kind, job_.rank(), step) &&
+          fault != fmt::format("{}:*:{}", kind, step))
+        continue;
+      if (always_ ||
+          OpenFile(fmt::format("struck-{}-{}-{}", kind, job_.rank(), step), O_CREAT | O_EXCL).ok())
+        return true;
     }
     return false;
   }
@@ -58,7 +66,8 @@ class Program {
   }
 
   absl::Status Generation() {
-    Say(fmt::format("generation {} rank {} of {} from step {}", job_.generation(), job_.rank(), job_.world_size(), job_.step()));
+    Say(fmt::format("generation {} rank {} of {} from step {}", job_.generation(), job_.rank(),
+                    job_.world_size(), job_.step()));
     if (job_.generation() > 1 && Strikes("kill-on-regroup")) raise(SIGKILL);
     if (share_ids_) RETURN_IF_ERROR(Share());
     for (bool last = false; !last && job_.step() != steps_ && !job_.stopping();) {
@@ -72,9 +81,11 @@ class Program {
 
   absl::Status Share() {
     ASSIGN_OR_RETURN(const std::string id, job_.NcclUniqueId());
-    RETURN_IF_ERROR(job_.SetKey(fmt::format("from/{}", job_.rank()), std::to_string(job_.generation())));
+    RETURN_IF_ERROR(
+        job_.SetKey(fmt::format("from/{}", job_.rank()), std::to_string(job_.generation())));
     RETURN_IF_ERROR(job_.CoordinatorBarrier());
-    ASSIGN_OR_RETURN(const std::string value, job_.GetKey(fmt::format("from/{}", (job_.rank() + 1) % job_.world_size())));
+    ASSIGN_OR_RETURN(const std::string value,
+                     job_.GetKey(fmt::format("from/{}", (job_.rank() + 1) % job_.world_size())));
     Say(fmt::format("shared generation {} key {} id {:02x}", job_.generation(), value,
                     fmt::join(std::vector<uint8_t>(id.begin(), id.end()), "")));
     return absl::OkStatus();
@@ -103,11 +114,14 @@ class Program {
     Buffer buffer = BufferOf(sums);
     if (Strikes("type")) buffer.type = DataType::kFloat64;
     RETURN_IF_ERROR(Strikes("kind") ? job_.Broadcast(buffer, 0) : job_.AllReduce(buffer));
-    RETURN_IF_ERROR(job_.Commit(Strikes("nan") ? NAN : 1 / std::sqrt(job_.step() + 1), 1, [&] {
-      if (Strikes("kill-in-commit")) raise(SIGKILL);
-      hash_ = (hash_ * 31 + sums[0] + (Strikes("diverge") ? 1 : 0)) % kModulus;
-      return absl::OkStatus();
-    }).status());
+    RETURN_IF_ERROR(job_.Commit(Strikes("nan") ? NAN : 1 / std::sqrt(job_.step() + 1), 1,
+                                [&] {
+                                  if (Strikes("kill-in-commit")) raise(SIGKILL);
+                                  hash_ = (hash_ * 31 + sums[0] + (Strikes("diverge") ? 1 : 0)) %
+                                          kModulus;
+                                  return absl::OkStatus();
+                                })
+                        .status());
     return sums[1] > 0;
   }
 
@@ -121,16 +135,18 @@ class Program {
 };
 
 absl::StatusOr<int> Main(const std::vector<std::string>& words) {
-  const Usage usage{.name = "test_rank",
-                    .flags = {{"steps", "N", "Otherwise it runs until the file 'finish' exists"},
-                              {"faults", "LIST", "Each kind:rank:step"},
-                              {"always", "", "Faults strike every time"},
-                              {"gpu", "", "Use NCCL"},
-                              {"nccl-id", "", "Print what each generation shares through the coordinator"},
-                              {"checkpoint-dir", "DIR", "Save every 10 steps"}}};
+  const Usage usage{
+      .name = "test_rank",
+      .flags = {{"steps", "N", "Otherwise it runs until the file 'finish' exists"},
+                {"faults", "LIST", "Each kind:rank:step"},
+                {"always", "", "Faults strike every time"},
+                {"gpu", "", "Use NCCL"},
+                {"nccl-id", "", "Print what each generation shares through the coordinator"},
+                {"checkpoint-dir", "DIR", "Save every 10 steps"}}};
   ASSIGN_OR_RETURN(std::optional<Arguments> flags, ParseArguments(usage, words));
   if (!flags) return kExitDone;
-  JobOptions options{.checkpoint_dir = flags->Text("checkpoint-dir"), .checkpoint_every = 10, .compare_every = 1};
+  JobOptions options{
+      .checkpoint_dir = flags->Text("checkpoint-dir"), .checkpoint_every = 10, .compare_every = 1};
   if (flags->Switch("gpu")) options.gpu = ParseInteger(Variable("LOCAL_RANK")).value_or(0);
   ASSIGN_OR_RETURN(const std::unique_ptr<Job> job, Job::Join(options));
   RETURN_IF_ERROR(Program(*job, *flags).Run());
@@ -140,4 +156,6 @@ absl::StatusOr<int> Main(const std::vector<std::string>& words) {
 }  // namespace
 }  // namespace rollcall
 
-int main(int argc, char** argv) { return rollcall::Conclude("test_rank", rollcall::Main({argv + 1, argv + argc})); }
+int main(int argc, char** argv) {
+  return rollcall::Conclude("test_rank", rollcall::Main({argv + 1, argv + argc}));
+}

@@ -7,11 +7,14 @@ namespace {
 
 template <typename Predicate>
 bool All(const Ring& ring, Predicate predicate) {
-  return std::all_of(ring.ranks.begin(), ring.ranks.end(), [&](const auto& entry) { return predicate(*entry.second); });
+  return std::all_of(ring.ranks.begin(), ring.ranks.end(),
+                     [&](const auto& entry) { return predicate(*entry.second); });
 }
 
 bool Works(const ModelRank& rank) {
-  return rank.alive && !rank.frozen && rank.has_key && (rank.ignores_fence || !rank.state.fenced()) && !rank.state.has_failure() && !rank.state.finished();
+  return rank.alive && !rank.frozen && rank.has_key &&
+         (rank.ignores_fence || !rank.state.fenced()) && !rank.state.has_failure() &&
+         !rank.state.finished();
 }
 
 }  // namespace
@@ -33,19 +36,25 @@ void Ranks::Require(bool condition, const std::string& rule) {
   if (!condition && violation_.empty()) violation_ = rule;
 }
 
-void Ranks::Tell(const std::shared_ptr<ModelRank>& rank, const v1::RankInput& input, uint64_t generation_id) {
+void Ranks::Tell(const std::shared_ptr<ModelRank>& rank, const v1::RankInput& input,
+                 uint64_t generation_id) {
   if (input.has_reply()) {
     const v1::StoreReply& reply = input.reply();
-    if (reply.generation() != rank->state.generation() || rank->generation_id == 0 || !reply.error().empty()) return;
-    Require(reply.value().empty() || reply.value() == std::to_string(rank->generation_id), "a stale key reached a rank");
+    if (reply.generation() != rank->state.generation() || rank->generation_id == 0 ||
+        !reply.error().empty())
+      return;
+    Require(reply.value().empty() || reply.value() == std::to_string(rank->generation_id),
+            "a stale key reached a rank");
     rank->has_key = true;
     return;
   }
   rank->orders = input.orders();
   const uint32_t generation = rank->orders.place().generation();
-  Require(generation == 0 || generation >= rank->state.generation(), "a rank was sent back to an old generation");
+  Require(generation == 0 || generation >= rank->state.generation(),
+          "a rank was sent back to an old generation");
   if (generation != rank->state.generation() && rank->generation_id != 0) {
-    if (const auto ring = rings_.find(std::exchange(rank->generation_id, 0)); ring != rings_.end()) ring->second.aborted = true;
+    if (const auto ring = rings_.find(std::exchange(rank->generation_id, 0)); ring != rings_.end())
+      ring->second.aborted = true;
   }
   if (generation > rank->state.generation()) Enter(rank, generation_id);
   if (rank->orders.fence()) rank->state.set_fenced(true);
@@ -53,7 +62,8 @@ void Ranks::Tell(const std::shared_ptr<ModelRank>& rank, const v1::RankInput& in
 
 void Ranks::Enter(const std::shared_ptr<ModelRank>& rank, uint64_t generation_id) {
   const v1::Place& place = rank->orders.place();
-  Require(rings_[generation_id].ranks.emplace(place.rank(), rank).second, "two processes hold one rank of a generation");
+  Require(rings_[generation_id].ranks.emplace(place.rank(), rank).second,
+          "two processes hold one rank of a generation");
   if (rank->state_generation <= rank->orders.distrust_through()) {
     Require(rank->step == 0 || !survivors_keep_state, "a healthy survivor's state was thrown away");
     rank->step = rank->state_generation = 0;
@@ -78,9 +88,12 @@ void Ranks::Enter(const std::shared_ptr<ModelRank>& rank, uint64_t generation_id
 
 void Ranks::Advance(uint64_t last_step) {
   for (auto& [id, ring] : rings_) {
-    const auto inside = [generation = id](const ModelRank& rank) { return rank.alive && rank.generation_id == generation; };
+    const auto inside = [generation = id](const ModelRank& rank) {
+      return rank.alive && rank.generation_id == generation;
+    };
     const bool whole = All(ring, [&](const ModelRank& rank) {
-      return inside(rank) && Works(rank) && !rank.unreachable && rank.orders.place().world_size() == ring.ranks.size();
+      return inside(rank) && Works(rank) && !rank.unreachable &&
+             rank.orders.place().world_size() == ring.ranks.size();
     });
     if (whole) ring.restored ? Step(ring, last_step) : Restore(ring);
     const bool bereaved = !All(ring, [](const ModelRank& rank) { return rank.alive; });
@@ -98,7 +111,8 @@ void Ranks::Advance(uint64_t last_step) {
 
 void Ranks::Restore(Ring& ring) {
   const auto older = [](const auto& a, const auto& b) {
-    return std::tie(a.second->step, a.second->state_generation) < std::tie(b.second->step, b.second->state_generation);
+    return std::tie(a.second->step, a.second->state_generation) <
+           std::tie(b.second->step, b.second->state_generation);
   };
   const ModelRank source = *std::max_element(ring.ranks.begin(), ring.ranks.end(), older)->second;
   Require(!source.garbage, "a step that overlapped an abort was trusted");
@@ -106,9 +120,11 @@ void Ranks::Restore(Ring& ring) {
   for (const auto& [number, rank] : ring.ranks) {
     rank->step = source.step;
     rank->garbage = source.garbage;
-    rank->state_generation = source.state_generation != 0 ? source.state_generation : rank->state.generation();
+    rank->state_generation =
+        source.state_generation != 0 ? source.state_generation : rank->state.generation();
     rank->state.set_has_state(true);
-    rank->state.mutable_restore()->set_source(source.state_generation != 0 ? v1::Restore::REPLICA : v1::Restore::INITIAL);
+    rank->state.mutable_restore()->set_source(source.state_generation != 0 ? v1::Restore::REPLICA
+                                                                           : v1::Restore::INITIAL);
     rank->state.mutable_restore()->set_step(source.step);
     ++rank->page_version;
   }

@@ -19,7 +19,6 @@ struct Ring {
   std::map<uint32_t, std::shared_ptr<ModelRank>> ranks;
   bool restored = false;
   bool aborted = false;
-
 };
 
 struct ModelRank {
@@ -49,7 +48,8 @@ struct ModelRank {
 class Ranks {
  public:
   // `generation_id` is that of the agent's assignment.
-  void Tell(const std::shared_ptr<ModelRank>& rank, const v1::RankInput& input, uint64_t generation_id);
+  void Tell(const std::shared_ptr<ModelRank>& rank, const v1::RankInput& input,
+            uint64_t generation_id);
   // Lets every group take a step. Those that have reached `last_step` finish.
   void Advance(uint64_t last_step);
 

@@ -14,10 +14,12 @@ TEST(Simulation, KeepsItsRulesUnderFaultsAndConvergesWhenHealed) {
   for (int64_t seed = only.value_or(0); seed < only.value_or(0) + count; ++seed) {
     const Result result = Simulate({.seed = static_cast<uint64_t>(seed)});
     if (only) fmt::print("{}", result.transcript);
-    EXPECT_EQ(result.violation, "") << "SIMULATION_SEED=" << seed << ": " << result.status.summary();
+    EXPECT_EQ(result.violation, "")
+        << "SIMULATION_SEED=" << seed << ": " << result.status.summary();
     if (!result.violation.empty() || result.status.state() == v1::SUCCEEDED) continue;
     // A storm can strike one task often enough in a row to look like a fault that repeats.
-    EXPECT_THAT(result.status.summary(), HasSubstr("in a row with no progress")) << "SIMULATION_SEED=" << seed;
+    EXPECT_THAT(result.status.summary(), HasSubstr("in a row with no progress"))
+        << "SIMULATION_SEED=" << seed;
     ++gave_up;
   }
   EXPECT_LE(gave_up, 1 + count / 50);
@@ -32,11 +34,14 @@ TEST(Simulation, HasNoIncidentWithoutFaults) {
   }
 }
 
-TEST(Simulation, ReplaysASeed) { EXPECT_EQ(Simulate({.seed = 7}).transcript, Simulate({.seed = 7}).transcript); }
+TEST(Simulation, ReplaysASeed) {
+  EXPECT_EQ(Simulate({.seed = 7}).transcript, Simulate({.seed = 7}).transcript);
+}
 
 std::string FirstViolation(Faults faults, PlantedBug bug) {
   std::string violation;
-  for (uint64_t seed = 0; seed < 50 && violation.empty(); ++seed) violation = Simulate({seed, faults, bug}).violation;
+  for (uint64_t seed = 0; seed < 50 && violation.empty(); ++seed)
+    violation = Simulate({seed, faults, bug}).violation;
   return violation;
 }
 
@@ -45,8 +50,10 @@ TEST(Simulation, KeepsSurvivorsStateWhenRanksAreKilled) {
 }
 
 TEST(Simulation, CatchesPlantedFencingBugs) {
-  EXPECT_EQ(FirstViolation(Faults::kRankKills, PlantedBug::kNoFence), "a healthy survivor's state was thrown away");
-  EXPECT_EQ(FirstViolation(Faults::kAll, PlantedBug::kFenceIgnored), "a step that overlapped an abort was trusted");
+  EXPECT_EQ(FirstViolation(Faults::kRankKills, PlantedBug::kNoFence),
+            "a healthy survivor's state was thrown away");
+  EXPECT_EQ(FirstViolation(Faults::kAll, PlantedBug::kFenceIgnored),
+            "a step that overlapped an abort was trusted");
 }
 
 }  // namespace

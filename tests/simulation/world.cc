@@ -34,9 +34,11 @@ struct Packet {
 
 class World {
  public:
-  explicit World(const Scenario& scenario) : scenario_(scenario), random_(scenario.seed), hosts_(2 + random_.Below(3)) {
+  explicit World(const Scenario& scenario)
+      : scenario_(scenario), random_(scenario.seed), hosts_(2 + random_.Below(3)) {
     for (size_t i = 0; i < hosts_.size(); ++i) {
-      options_.spec.tasks.push_back({{"worker", static_cast<int>(i)}, {fmt::format("host-{}", i), 1}});
+      options_.spec.tasks.push_back(
+          {{"worker", static_cast<int>(i)}, {fmt::format("host-{}", i), 1}});
       hosts_[i].down_until = static_cast<int>(random_.Below(20));
     }
     ranks_.survivors_keep_state = scenario.faults != Faults::kAll;
@@ -48,7 +50,8 @@ class World {
 
   Result Run() {
     for (; tick_ < kFaultTicks + kHealedTicks && !ended_ && ranks_.violation().empty(); ++tick_) {
-      if (scenario_.faults != Faults::kNone && tick_ < kFaultTicks && random_.Below(60) == 0) Strike();
+      if (scenario_.faults != Faults::kNone && tick_ < kFaultTicks && random_.Below(60) == 0)
+        Strike();
       RunCoordinator();
       for (size_t i = 0; i < hosts_.size(); ++i) RunHost(i);
       ranks_.Advance(tick_ < kFaultTicks ? UINT64_MAX : 50);
@@ -73,7 +76,8 @@ class World {
     const int until = Later();
     auto is = [&, kind = Stormy() ? random_.Below(9) : 0, next = 0U](const char* what) mutable {
       if (kind != next++) return false;
-      Note(fmt::format("FAULT {} (host {}) until {:.2f}", what, index, absl::ToDoubleSeconds(until * kTick)));
+      Note(fmt::format("FAULT {} (host {}) until {:.2f}", what, index,
+                       absl::ToDoubleSeconds(until * kTick)));
       return true;
     };
 
@@ -120,7 +124,8 @@ class World {
     for (auto next = network_.begin(); next != network_.end() && next->first <= tick_;) {
       Packet& packet = next->second;
       const bool for_agent = packet.body.index() % 2 == 1;
-      if (hosts_[packet.host].cut_until > tick_ || (host ? !for_agent || packet.host != *host : for_agent)) {
+      if (hosts_[packet.host].cut_until > tick_ ||
+          (host ? !for_agent || packet.host != *host : for_agent)) {
         ++next;
       } else {
         arrived.push_back(std::move(packet));
@@ -133,7 +138,8 @@ class World {
   void RunCoordinator() {
     if (coordinator_down_until_ > tick_ || coordinator_stalled_until_ > tick_) return;
     const coordinator::Time time{Now(), absl::ToDoubleSeconds(tick_ * kTick)};
-    if (!coordinator_) coordinator_ = std::make_unique<coordinator::Core>(options_, saved_, random_.Next(), time);
+    if (!coordinator_)
+      coordinator_ = std::make_unique<coordinator::Core>(options_, saved_, random_.Next(), time);
     coordinator_->SetTime(time);
     for (const Packet& packet : Arrivals(std::nullopt)) {
       if (!streams_.contains(packet.stream)) continue;
@@ -170,14 +176,18 @@ class World {
     if (host.exited || host.down_until > tick_ || host.stalled_until > tick_) return;
     if (!host.agent) {
       host.agent = std::make_unique<agent::Core>(
-          agent::CoreOptions{.job = options_.job, .task = options_.spec.tasks[index].name.ToString(),
-                             .incarnation = Incarnation{random_.Next()}, .rank_count = ranks_per_task_, .resident = true},
+          agent::CoreOptions{.job = options_.job,
+                             .task = options_.spec.tasks[index].name.ToString(),
+                             .incarnation = Incarnation{random_.Next()},
+                             .rank_count = ranks_per_task_,
+                             .resident = true},
           Now());
     }
     host.agent->SetTime(Now());
     Listen(index);
     ServeRanks(host);
-    for (agent::Effects effects = host.agent->Advance(); agent::Effect& effect : effects) Apply(index, effect);
+    for (agent::Effects effects = host.agent->Advance(); agent::Effect & effect : effects)
+      Apply(index, effect);
   }
 
   void Listen(size_t index) {
@@ -206,12 +216,15 @@ class World {
         host.agent->OnRankExit(launch, exit);
         return true;
       }
-      host.agent->OnRankProcess(launch, rank->frozen ? v1::RankReport::FROZEN : v1::RankReport::RUNNING);
+      host.agent->OnRankProcess(launch,
+                                rank->frozen ? v1::RankReport::FROZEN : v1::RankReport::RUNNING);
       if (rank->frozen) return false;
-      if (const std::string state = rank->state.SerializeAsString() + "."; std::exchange(rank->sent_state, state) != state) {
+      if (const std::string state = rank->state.SerializeAsString() + ".";
+          std::exchange(rank->sent_state, state) != state) {
         *rank->outbox.emplace_back().mutable_state() = rank->state;
       }
-      for (const v1::RankMessage& message : std::exchange(rank->outbox, {})) host.agent->OnRankMessage(launch, message);
+      for (const v1::RankMessage& message : std::exchange(rank->outbox, {}))
+        host.agent->OnRankMessage(launch, message);
       host.agent->OnRankProgress(launch, rank->Progress());
       return false;
     });
@@ -219,7 +232,9 @@ class World {
     std::erase_if(host.unread, [&](const agent::TellRank& tell) {
       const auto found = host.ranks.find(tell.launch);
       if (found != host.ranks.end() && found->second->frozen) return false;
-      if (found != host.ranks.end()) ranks_.Tell(found->second, tell.input, ids_[{&host, tell.input.orders().place().generation()}]);
+      if (found != host.ranks.end())
+        ranks_.Tell(found->second, tell.input,
+                    ids_[{&host, tell.input.orders().place().generation()}]);
       return true;
     });
   }

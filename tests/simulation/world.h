@@ -28,7 +28,6 @@ struct Scenario {
   uint64_t seed = 0;
   Faults faults = Faults::kAll;
   PlantedBug bug = PlantedBug::kNone;
-
 };
 
 struct Result {

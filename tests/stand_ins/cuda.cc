@@ -20,7 +20,15 @@
 
 namespace {
 
-enum Result { kSuccess = 0, kInvalidValue = 1, kNoDevice = 100, kInvalidImage = 200, kNoContext = 201, kNotFound = 500, kNotReady = 600 };
+enum Result {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kNoDevice = 100,
+  kInvalidImage = 200,
+  kNoContext = 201,
+  kNotFound = 500,
+  kNotReady = 600
+};
 
 using Launcher = void (*)(size_t threads, void* parameter);
 
@@ -57,7 +65,8 @@ void Advance() {
 int Touch(char* device, size_t bytes, const std::function<void()>& action) {
   auto found = allocations.upper_bound(device);
   if (!has_context) return kNoContext;
-  if (found == allocations.begin() || (--found, device + bytes > found->first + found->second)) return kInvalidValue;
+  if (found == allocations.begin() || (--found, device + bytes > found->first + found->second))
+    return kInvalidValue;
   StandInEnqueue([&] { return action(), true; });
   StandInDrain();
   return kSuccess;
@@ -91,13 +100,21 @@ int cuInit(unsigned /*flags*/) {
   return behaviour != "0" ? std::stoi(behaviour) : Visible().empty() ? kNoDevice : kSuccess;
 }
 
-int cuDriverGetVersion(int* version) { return *version = std::stoi(Setting("STAND_IN_CUDA", "13000")), kSuccess; }
+int cuDriverGetVersion(int* version) {
+  return *version = std::stoi(Setting("STAND_IN_CUDA", "13000")), kSuccess;
+}
 int cuDeviceGetCount(int* count) { return *count = static_cast<int>(Visible().size()), kSuccess; }
 int cuDeviceGet(int* device, int ordinal) { return *device = Visible().at(ordinal), kSuccess; }
-int cuDeviceGetName(char* name, int size, int /*device*/) { return snprintf(name, size, "stand-in"), kSuccess; }
+int cuDeviceGetName(char* name, int size, int /*device*/) {
+  return snprintf(name, size, "stand-in"), kSuccess;
+}
 int cuDeviceGetUuid(char* uuid, int device) { return memset(uuid, device + 1, 16), kSuccess; }
-int cuGetErrorString(int /*error*/, const char** text) { return *text = "stand-in error", kSuccess; }
-int cuDevicePrimaryCtxRetain(void** context, int device) { return current_device = device, *context = &stream, kSuccess; }
+int cuGetErrorString(int /*error*/, const char** text) {
+  return *text = "stand-in error", kSuccess;
+}
+int cuDevicePrimaryCtxRetain(void** context, int device) {
+  return current_device = device, *context = &stream, kSuccess;
+}
 int cuCtxSetCurrent(void* context) { return has_context = context != nullptr, kSuccess; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
@@ -108,7 +125,8 @@ int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
 
 int cuMemAlloc_v2(char** memory, size_t bytes) {
   if (!has_context || bytes == 0) return has_context ? kInvalidValue : kNoContext;
-  *memory = static_cast<char*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  *memory = static_cast<char*>(
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   memset(*memory, 0xFF, bytes);
   allocations[*memory] = bytes;
   return mprotect(*memory, bytes, PROT_NONE);
@@ -144,8 +162,9 @@ int cuModuleGetFunction(Launcher* function, void* /*module*/, const char* name) 
   return kNotFound;
 }
 
-int cuLaunchKernel(Launcher function, unsigned blocks, unsigned /*y*/, unsigned /*z*/, unsigned threads, unsigned /*y*/,
-                   unsigned /*z*/, unsigned /*shared*/, void* /*stream*/, void** parameters, void** /*extra*/) {
+int cuLaunchKernel(Launcher function, unsigned blocks, unsigned /*y*/, unsigned /*z*/,
+                   unsigned threads, unsigned /*y*/, unsigned /*z*/, unsigned /*shared*/,
+                   void* /*stream*/, void** parameters, void** /*extra*/) {
   if (blocks == 0 || threads > 1024) return kInvalidValue;
   function(size_t{blocks} * threads, parameters[0]);
   return kSuccess;

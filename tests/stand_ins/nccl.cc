@@ -20,8 +20,6 @@
 
 #include "tests/stand_ins/stream.h"
 
-
-
 namespace {
 
 enum Result { kSuccess = 0, kInvalidUsage = 5, kRemoteError = 6, kInProgress = 7 };
@@ -62,21 +60,28 @@ struct Communicator {
   }
 };
 
-size_t SizeOf(int type) { return type == kInt32 || type == kFloat32 ? 4 : type == kInt64 || type == kFloat64 ? 8 : 1; }
+size_t SizeOf(int type) {
+  return type == kInt32 || type == kFloat32 ? 4 : type == kInt64 || type == kFloat64 ? 8 : 1;
+}
 
 bool LinkIsBroken(const Communicator& comm) {
   const char* bad = std::getenv("STAND_IN_BAD_P2P");
-  if (bad == nullptr || comm.seats.size() == 1 || std::getenv("NCCL_P2P_DISABLE") != nullptr) return false;
+  if (bad == nullptr || comm.seats.size() == 1 || std::getenv("NCCL_P2P_DISABLE") != nullptr)
+    return false;
   return std::to_string(StandInDevice()) == bad;
 }
 
-int Call(Communicator* comm, const void* input, size_t bytes, const std::function<void()>& combine) {
-  if (!comm->ready || comm->aborted || comm->pending || bytes > sizeof(Seat::data)) return kInvalidUsage;
+int Call(Communicator* comm, const void* input, size_t bytes,
+         const std::function<void()>& combine) {
+  if (!comm->ready || comm->aborted || comm->pending || bytes > sizeof(Seat::data))
+    return kInvalidUsage;
   comm->pending = [=, number = ++comm->calls] {
     Seat& own = comm->seats[comm->rank];
     if (comm->aborted) return true;
     if (own.posted < number) {
-      if (LinkIsBroken(*comm) || !comm->All([&](const Seat& seat) { return seat.finished >= number - 1; })) return false;
+      if (LinkIsBroken(*comm) ||
+          !comm->All([&](const Seat& seat) { return seat.finished >= number - 1; }))
+        return false;
       memcpy(own.data.data(), input, bytes);
       own.posted = number;
     }
@@ -95,7 +100,9 @@ void Reduce(const Communicator& comm, void* output, size_t count, int operation)
   for (const Seat& seat : comm.seats.subspan(1)) {
     const auto* in = reinterpret_cast<const T*>(seat.data.data());
     for (size_t i = 0; i < count; ++i) {
-      out[i] = operation == 0 ? out[i] + in[i] : operation == 2 ? std::max(out[i], in[i]) : std::min(out[i], in[i]);
+      out[i] = operation == 0   ? out[i] + in[i]
+               : operation == 2 ? std::max(out[i], in[i])
+                                : std::min(out[i], in[i]);
     }
   }
 }
@@ -111,7 +118,9 @@ int ncclGetVersion(int* version) {
   return *version = given == nullptr ? 22809 : std::stoi(given), kSuccess;
 }
 
-const char* ncclGetErrorString(int result) { return result == kRemoteError ? "remote process exited" : "invalid usage"; }
+const char* ncclGetErrorString(int result) {
+  return result == kRemoteError ? "remote process exited" : "invalid usage";
+}
 const char* ncclGetLastError(void* /*comm*/) { return ""; }
 
 int ncclGetUniqueId(Id* id) {
@@ -122,9 +131,11 @@ int ncclGetUniqueId(Id* id) {
 
 int ncclCommInitRankConfig(Communicator** comm, int size, Id id, int rank, const Config* config) {
   const char* folder = std::getenv("STAND_IN_DIR");
-  if (config->blocking != 0 || folder == nullptr || std::getenv("NCCL_COMM_ID") != nullptr) return kInvalidUsage;
+  if (config->blocking != 0 || folder == nullptr || std::getenv("NCCL_COMM_ID") != nullptr)
+    return kInvalidUsage;
   const size_t name = std::hash<std::string_view>()({id.bytes.data(), id.bytes.size()});
-  const int fd = open((std::string(folder) + "/nccl-" + std::to_string(name)).c_str(), O_RDWR | O_CREAT, 0600);
+  const int fd =
+      open((std::string(folder) + "/nccl-" + std::to_string(name)).c_str(), O_RDWR | O_CREAT, 0600);
   const size_t bytes = size * sizeof(Seat);
   if (ftruncate(fd, static_cast<off_t>(bytes)) != 0) return kInvalidUsage;
   auto* seats = static_cast<Seat*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
@@ -135,8 +146,11 @@ int ncclCommInitRankConfig(Communicator** comm, int size, Id id, int rank, const
 }
 
 int ncclCommGetAsyncError(Communicator* comm, int* state) {
-  if (!comm->All([](const Seat& seat) { return seat.pid == 0 || kill(seat.pid, 0) == 0; })) comm->error = kRemoteError;
-  *state = comm->error != kSuccess ? comm->error : !comm->ready || comm->pending ? kInProgress : kSuccess;
+  if (!comm->All([](const Seat& seat) { return seat.pid == 0 || kill(seat.pid, 0) == 0; }))
+    comm->error = kRemoteError;
+  *state = comm->error != kSuccess         ? comm->error
+           : !comm->ready || comm->pending ? kInProgress
+                                           : kSuccess;
   comm->ready = comm->All([](const Seat& seat) { return seat.pid != 0; });
   if (comm->pending) StandInEnqueue(std::exchange(comm->pending, nullptr));
   return kSuccess;
@@ -153,22 +167,29 @@ int ncclCommAbort(Communicator* comm) {
   return kSuccess;
 }
 
-int ncclAllReduce(const void* input, void* output, size_t count, int type, int operation, Communicator* comm, void* /*stream*/) {
+int ncclAllReduce(const void* input, void* output, size_t count, int type, int operation,
+                  Communicator* comm, void* /*stream*/) {
   return Call(comm, input, count * SizeOf(type), [=] {
-    (type == kFloat32 ? Reduce<float> : type == kFloat64 ? Reduce<double> : type == kInt32 ? Reduce<int32_t>
-     : type == kInt64 ? Reduce<int64_t> : Reduce<uint8_t>)(*comm, output, count, operation);
+    (type == kFloat32   ? Reduce<float>
+     : type == kFloat64 ? Reduce<double>
+     : type == kInt32   ? Reduce<int32_t>
+     : type == kInt64   ? Reduce<int64_t>
+                        : Reduce<uint8_t>)(*comm, output, count, operation);
   });
 }
 
-int ncclBroadcast(const void* input, void* output, size_t count, int type, int root, Communicator* comm, void* /*stream*/) {
+int ncclBroadcast(const void* input, void* output, size_t count, int type, int root,
+                  Communicator* comm, void* /*stream*/) {
   const size_t bytes = count * SizeOf(type);
   return Call(comm, input, bytes, [=] { memcpy(output, comm->seats[root].data.data(), bytes); });
 }
 
-int ncclAllGather(const void* input, char* output, size_t count, int type, Communicator* comm, void* /*stream*/) {
+int ncclAllGather(const void* input, char* output, size_t count, int type, Communicator* comm,
+                  void* /*stream*/) {
   const size_t bytes = count * SizeOf(type);
   return Call(comm, input, bytes, [=] {
-    for (size_t rank = 0; rank < comm->seats.size(); ++rank) memcpy(output + rank * bytes, comm->seats[rank].data.data(), bytes);
+    for (size_t rank = 0; rank < comm->seats.size(); ++rank)
+      memcpy(output + rank * bytes, comm->seats[rank].data.data(), bytes);
   });
 }
 

@@ -71,7 +71,8 @@ TEST_F(StoreTest, PrunesOnlyItsOwnOldCheckpoints) {
   WriteTo(manifest, future + "sha256 " + Sha256().Add(future).Hex() + "\n");
   for (const char* version : {"1", "2", "3", "4"}) Must(Prune(store_, PutVersion(version), 2));
   EXPECT_THAT(Must(List(store_)), SizeIs(3));
-  EXPECT_THAT(ErrorOf(ParseManifest(Contents(manifest)), absl::StatusCode::kFailedPrecondition), HasSubstr("upgrade"));
+  EXPECT_THAT(ErrorOf(ParseManifest(Contents(manifest)), absl::StatusCode::kFailedPrecondition),
+              HasSubstr("upgrade"));
   EXPECT_EQ(Contents(store_ + "/ckpt-notes/mine"), "keep");
   EXPECT_EQ(Fetch(), "4");
 }
@@ -90,7 +91,8 @@ TEST_F(StoreTest, RefusesToOverwriteOrToStoreItself) {
 
 TEST(Manifest, RefusesAPathThatLeadsOutside) {
   for (const char* path : {"../x", "/etc/x", "a/../../x", ""}) {
-    EXPECT_THAT(ErrorOf(ParseManifest(Must(FormatManifest({.files = {{path, 1, ""}}}))), kDataLoss), HasSubstr("outside"));
+    EXPECT_THAT(ErrorOf(ParseManifest(Must(FormatManifest({.files = {{path, 1, ""}}}))), kDataLoss),
+                HasSubstr("outside"));
   }
 }
 

@@ -42,7 +42,8 @@ class GlooTest : public ::testing::Test {
     threads.reserve(size);
     for (int rank = 0; rank < size; ++rank) {
       threads.emplace_back([&, rank] {
-        EXPECT_EQ(communicators_[rank]->Connect({.rank = rank, .world_size = size}, board_), absl::OkStatus());
+        EXPECT_EQ(communicators_[rank]->Connect({.rank = rank, .world_size = size}, board_),
+                  absl::OkStatus());
         connected.arrive_and_wait();
         body(rank, *communicators_[rank]);
       });
@@ -84,7 +85,8 @@ TEST_F(GlooTest, APeerThatClosesFailsEveryRank) {
   Ranks(3, [&](int rank, Communicator& group) {
     std::vector<float> values(1 << 20);
     absl::Status status;
-    for (int round = 0; status.ok() && (rank != 2 || round < 3); ++round) status = group.AllReduce(BufferOf(values), Reduction::kSum);
+    for (int round = 0; status.ok() && (rank != 2 || round < 3); ++round)
+      status = group.AllReduce(BufferOf(values), Reduction::kSum);
     if (rank == 2) communicators_[2].reset();
     EXPECT_EQ(status.ok(), rank == 2);
   });
@@ -95,7 +97,9 @@ TEST_F(GlooTest, AbortEndsSetUp) {
   const auto waiting = MakeGlooCommunicator();
   // The absent rank publishes its address and then never dials or is dialled by anyone who stays.
   struct Deserter : Board {
-    absl::StatusOr<std::string> GetKey(const std::string& /*key*/) override { return Failed("gone"); }
+    absl::StatusOr<std::string> GetKey(const std::string& /*key*/) override {
+      return Failed("gone");
+    }
   } deserter;
   EXPECT_FALSE(absent->Connect({.rank = 1, .world_size = 2}, deserter).ok());
   Must(board_.SetKey("gloo/1", Must(deserter.Board::GetKey("gloo/1"))));

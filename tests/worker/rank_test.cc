@@ -35,17 +35,26 @@ v1::RankMessage AsAgentReads(const std::string& line) {
 
 TEST(Wire, WritesWhatTheProtoDefines) {
   const v1::RankState state =
-      AsAgentReads(EncodeState({.generation = 3, .failure = Failure{Failure::Kind::kNotFinite, "bad \xff", {2}},
-                                .restore = Restore{Origin::kReplica, 1ULL << 40}}, {.saved_step = 7})).state();
+      AsAgentReads(EncodeState({.generation = 3,
+                                .failure = Failure{Failure::Kind::kNotFinite, "bad \xff", {2}},
+                                .restore = Restore{Origin::kReplica, 1ULL << 40}},
+                               {.saved_step = 7}))
+          .state();
   EXPECT_EQ(state.failure().kind(), v1::Failure::NOT_FINITE);
   EXPECT_EQ(state.restore().source(), v1::Restore::REPLICA);
   EXPECT_EQ(state.restore().step(), 1ULL << 40);
   const std::string bytes("\0\xff\n", 3);
-  EXPECT_EQ(AsAgentReads(EncodeRequest(1, 3, {Request::Operation::kPublishNcclId, "", bytes})).request().publish_nccl_id().unique_id().id(), bytes);
+  EXPECT_EQ(AsAgentReads(EncodeRequest(1, 3, {Request::Operation::kPublishNcclId, "", bytes}))
+                .request()
+                .publish_nccl_id()
+                .unique_id()
+                .id(),
+            bytes);
 }
 
 TEST(Wire, ReadsOmittedFieldsAsZeroAndSkipsUnknownMessages) {
-  const auto orders = std::get<Orders>(Must(DecodeInput(R"({"orders":{"place":{"generation":2,"world_size":4},"new":1}})")));
+  const auto orders = std::get<Orders>(
+      Must(DecodeInput(R"({"orders":{"place":{"generation":2,"world_size":4},"new":1}})")));
   EXPECT_EQ(orders.place.value().rank, 0);
   EXPECT_EQ(orders.place.value().world_size, 4);
   EXPECT_EQ(Must(DecodeInput(R"({"later":{}})")).index(), 0);

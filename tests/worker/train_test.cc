@@ -49,7 +49,8 @@ TEST_F(ModelTest, GradientsMatchFiniteDifferences) {
       const double slope = (above - Must(model_.Forward(batch, 1)).loss_sum) / (2 * kStep);
       weight = original;
       largest = std::max(largest, std::abs(slope));
-      EXPECT_NEAR(Values(gradients[t].buffer)[i], slope, 0.005 + 0.03 * std::abs(slope)) << weights[t].name << " " << i;
+      EXPECT_NEAR(Values(gradients[t].buffer)[i], slope, 0.005 + 0.03 * std::abs(slope))
+          << weights[t].name << " " << i;
     }
     EXPECT_GT(largest, 0.02) << weights[t].name;
   }
@@ -68,7 +69,8 @@ TEST(Update, RoundsEachOperationByItself) {
   for (float& value : gradients) value = random.Uniform() - 0.5F;
   std::vector<float> velocities(gradients.rbegin(), gradients.rend());
   std::vector<float> weights = gradients;
-  Must(MakeCpuDevice()->Run(Update{1001, 0.05F, 0.9F, gradients.data(), velocities.data(), weights.data()}));
+  Must(MakeCpuDevice()->Run(
+      Update{1001, 0.05F, 0.9F, gradients.data(), velocities.data(), weights.data()}));
   for (size_t i = 0; i < weights.size(); ++i) {
     const volatile float decayed = 0.9F * gradients[1000 - i];
     const volatile float change = 0.05F * (decayed + gradients[i]);
@@ -85,7 +87,10 @@ TEST(SampleOrder, TakesEachSampleOnceAnEpochWhateverCameBefore) {
 }
 
 TEST(Idx, NamesWhatIsWrong) {
-  const std::string file("\0\0\x08\x01\0\0\0\x03" "abc", 11);
+  const std::string file(
+      "\0\0\x08\x01\0\0\0\x03"
+      "abc",
+      11);
   EXPECT_EQ(Must(ParseIdx(file)).values, "abc");
   EXPECT_THAT(ErrorOf(ParseIdx(file.substr(0, 10))), HasSubstr("short"));
   EXPECT_THAT(ErrorOf(ParseIdx(file.substr(0, 6))), HasSubstr("short"));

@@ -8,18 +8,18 @@
 #include <filesystem>
 #include <map>
 
+#include "common/ports.h"
 #include "common/random.h"
+#include "common/service_manager.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/token.h"
-#include "common/ports.h"
-#include "common/service_manager.h"
 #include "worker/agent/command.h"
 #include "worker/agent/connection.h"
-#include "worker/agent/rank_environment.h"
-#include "worker/agent/standby.h"
 #include "worker/agent/gpu_share.h"
+#include "worker/agent/rank_environment.h"
 #include "worker/agent/rank_process.h"
+#include "worker/agent/standby.h"
 
 namespace rollcall::agent {
 namespace {
@@ -46,7 +46,7 @@ class Agent {
     for (ServiceManager manager; !exit_status_; manager.Tick()) {
       Wait();
       Gather();
-      for (Effects effects = core_.Advance(); Effect& effect : effects) {
+      for (Effects effects = core_.Advance(); Effect & effect : effects) {
         std::visit([this](auto& specific) { Apply(specific); }, effect);
       }
     }
@@ -89,10 +89,18 @@ class Agent {
     }
     for (const Connection::Event& event : connection_->TakeEvents()) {
       switch (event.kind) {
-        case Connection::Event::Kind::kOpened: core_.OnConnected(); break;
-        case Connection::Event::Kind::kMessage: core_.OnMessage(event.message); break;
-        case Connection::Event::Kind::kClosed: core_.OnDisconnected(event.why); break;
-        case Connection::Event::Kind::kBadToken: core_.OnBadToken(event.why); break;
+        case Connection::Event::Kind::kOpened:
+          core_.OnConnected();
+          break;
+        case Connection::Event::Kind::kMessage:
+          core_.OnMessage(event.message);
+          break;
+        case Connection::Event::Kind::kClosed:
+          core_.OnDisconnected(event.why);
+          break;
+        case Connection::Event::Kind::kBadToken:
+          core_.OnBadToken(event.why);
+          break;
       }
     }
   }
@@ -143,7 +151,8 @@ class Agent {
   void Apply(SendToCoordinator& send) { connection_->Send(std::move(send.message)); }
 
   void Apply(const StartRank& start) {
-    const Environment variables = GenerationVariables(core_.assignment(), core_.roster(), start.place, rank_count_);
+    const Environment variables =
+        GenerationVariables(core_.assignment(), core_.roster(), start.place, rank_count_);
     Environment environment = variables;
     environment.insert(environment_.begin(), environment_.end());
     newest_ = start.launch;
@@ -189,7 +198,8 @@ class Agent {
     }
     // TensorFlow's first server gets the spec's port, which may be the only one that is open.
     const TaskSpec* own = options_.spec ? options_.spec->Find(options_.task) : nullptr;
-    if (first && own != nullptr && own->address.port != options_.coordinator.port && TryPort({"0.0.0.0", own->address.port}).ok()) {
+    if (first && own != nullptr && own->address.port != options_.coordinator.port &&
+        TryPort({"0.0.0.0", own->address.port}).ok()) {
       ports[kSharedPorts] = own->address.port;
     }
     core_.OfferPorts(std::move(ports));
@@ -226,8 +236,6 @@ absl::StatusOr<std::string> PrepareLogFolder(const std::string& folder) {
 
 }  // namespace
 
-
-
 absl::StatusOr<int> Run(Options options) {
   ASSIGN_OR_RETURN(SignalReader signals,
                    SignalReader::Open({SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGCHLD}));
@@ -247,9 +255,11 @@ absl::StatusOr<int> Run(Options options) {
   const CudaSurvey survey = StaysOnCpu(options.command) ? CudaSurvey() : SurveyGpus();
   const std::vector<std::string> visible = VisibleNames(survey.driver.gpus.size());
   // Slurm may have divided the GPUs already.
-  const std::vector<TaskName> sharers = Variable("SLURM_GPUS_PER_TASK").empty() ? neighbours : std::vector{options.task};
+  const std::vector<TaskName> sharers =
+      Variable("SLURM_GPUS_PER_TASK").empty() ? neighbours : std::vector{options.task};
   const std::vector<size_t> share = ShareOf(visible.size(), sharers, options.task);
-  const size_t rank_count = options.nproc.value_or(visible.size() < sharers.size() ? 1 : share.size());
+  const size_t rank_count =
+      options.nproc.value_or(visible.size() < sharers.size() ? 1 : share.size());
   std::vector<std::string> gpus;
   gpus.reserve(share.size());
   for (const size_t ordinal : share) gpus.push_back(visible[ordinal]);

@@ -35,8 +35,6 @@ struct Options {
   std::optional<int> debug_rank;
 };
 
-
-
 // Runs until the job ends, and returns the exit status.
 absl::StatusOr<int> Run(Options options);
 

@@ -24,7 +24,9 @@ constexpr milliseconds kLongestPause{250};
 class GrpcConnection : public Connection {
  public:
   GrpcConnection(HostPort coordinator, Credentials credentials)
-      : coordinator_(std::move(coordinator)), credentials_(std::move(credentials)), thread_([this] { Run(); }) {}
+      : coordinator_(std::move(coordinator)),
+        credentials_(std::move(credentials)),
+        thread_([this] { Run(); }) {}
 
   ~GrpcConnection() override {
     {

@@ -51,7 +51,8 @@ void Core::OnMessage(const v1::CoordinatorMessage& message) {
   if (message.has_directive()) OnDirective(message.directive());
   if (message.has_refusal() && !admitted_) OnRefusal(message.refusal());
   if (message.has_reply()) relay_.OnReply(message.reply());
-  if (message.has_roster() && message.roster().generation().id() == assignment_.generation().id()) roster_ = message.roster();
+  if (message.has_roster() && message.roster().generation().id() == assignment_.generation().id())
+    roster_ = message.roster();
 }
 
 void Core::OnDirective(const v1::Directive& directive) {
@@ -76,13 +77,14 @@ void Core::OnDirective(const v1::Directive& directive) {
   if (!std::exchange(admitted_, true)) {
     relay_.OnNewConnection();
     said_.clear();
-    effects_.emplace_back(Say{LogLevel::kInfo, fmt::format("joined job '{}' at {}", options_.job,
-                                                           options_.coordinator)});
+    effects_.emplace_back(Say{
+        LogLevel::kInfo, fmt::format("joined job '{}' at {}", options_.job, options_.coordinator)});
   }
   if (directive.order() != directive_.order()) ranks_.Touch();
   for (const Slot& slot : ranks_.slots()) {
     const bool asked = directive.stack_request() != directive_.stack_request();
-    if (asked && slot.alive && !slot.report.has_state()) effects_.emplace_back(AskStack{slot.launch()});
+    if (asked && slot.alive && !slot.report.has_state())
+      effects_.emplace_back(AskStack{slot.launch()});
   }
   directive_ = directive;
   resident_ = resident_ || directive.resident();
@@ -126,7 +128,8 @@ void Core::OnRefusal(const v1::Refusal& refusal) {
     directive_.clear_assignment();
   }
   // To an agent that is training, a stranger at the coordinator's address is just no coordinator.
-  if (task_taken_ || refusal.code() == v1::Refusal::WRONG_RUN || assignment_.has_generation()) return;
+  if (task_taken_ || refusal.code() == v1::Refusal::WRONG_RUN || assignment_.has_generation())
+    return;
   Leave(kExitBadInput, LogLevel::kError,
         fmt::format("the coordinator at {} turned this worker away: {}", options_.coordinator,
                     refusal.message()));
@@ -215,11 +218,11 @@ void Core::OnRankExit(Launch launch, v1::RankExit exit) {
   Slot* slot = ranks_.Find(launch);
   if (slot == nullptr) return;
   if (release_ && !slot->asked && (exit.status() != 0 || exit.signal() != 0)) {
-    effects_.emplace_back(Say{
-        LogLevel::kWarning,
-        fmt::format("rank {} {} after its work was done", slot->report.rank(),
-                    exit.signal() != 0 ? "was killed by " + SignalName(exit.signal())
-                                       : fmt::format("exited with status {}", exit.status()))});
+    effects_.emplace_back(
+        Say{LogLevel::kWarning,
+            fmt::format("rank {} {} after its work was done", slot->report.rank(),
+                        exit.signal() != 0 ? "was killed by " + SignalName(exit.signal())
+                                           : fmt::format("exited with status {}", exit.status()))});
     if (exit.signal() == 0) exit_status_ = kExitFailed;
   }
   ranks_.OnExit(*slot, std::move(exit), now_);
@@ -279,7 +282,8 @@ void Core::CheckDeadlines() {
 
 void Core::Reconcile(Slot& slot) {
   const auto& doomed = directive_.kill();
-  if (std::count(doomed.begin(), doomed.end(), slot.report.launch()) > 0 || (stop_ && stop_->force())) {
+  if (std::count(doomed.begin(), doomed.end(), slot.report.launch()) > 0 ||
+      (stop_ && stop_->force())) {
     ranks_.End(slot, SIGKILL, now_);
   }
   if (stop_ && !resident_) StopCommand(slot);
@@ -340,7 +344,8 @@ void Core::Talk() {
   SendToCoordinator send;
   if (admitted_) {
     relay_.Flush(now_);
-    if (NeedsRoster() && directive_.order() == v1::ORDER_RUN && (!roster_asked_ || now_ - *roster_asked_ > kLongestHelloPause)) {
+    if (NeedsRoster() && directive_.order() == v1::ORDER_RUN &&
+        (!roster_asked_ || now_ - *roster_asked_ > kLongestHelloPause)) {
       roster_asked_ = now_;
       SendToCoordinator ask;
       *ask.message.mutable_roster_request() = assignment_.generation();
@@ -357,7 +362,8 @@ void Core::Talk() {
     hello.set_task(options_.task);
     hello.set_incarnation(static_cast<uint64_t>(options_.incarnation));
     hello.set_spec_digest(options_.spec_digest);
-    if (send_spec_) hello.mutable_spec()->Assign(options_.spec_lines.begin(), options_.spec_lines.end());
+    if (send_spec_)
+      hello.mutable_spec()->Assign(options_.spec_lines.begin(), options_.spec_lines.end());
     hello.set_host(options_.host);
     hello.set_pid(options_.pid);
     hello.set_rank_count(options_.rank_count);

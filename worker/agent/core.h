@@ -75,7 +75,9 @@ class Core {
   void Reconcile(Slot& slot);
   void StopCommand(Slot& slot);
   void Dismiss(Slot& slot);
-  bool NeedsRoster() const { return !resident_ && roster_.generation().id() != assignment_.generation().id(); }
+  bool NeedsRoster() const {
+    return !resident_ && roster_.generation().id() != assignment_.generation().id();
+  }
   v1::RankOrders OrdersFor(const Slot& slot) const;
   bool RanksGetOnAlone() const;
   void Talk();

@@ -54,7 +54,8 @@ struct Exit {
   int status;
 };
 
-using Effect = std::variant<SendToCoordinator, StartRank, MoveRank, TellRank, SignalRank, AskStack, RenewPorts, Say, Exit>;
+using Effect = std::variant<SendToCoordinator, StartRank, MoveRank, TellRank, SignalRank, AskStack,
+                            RenewPorts, Say, Exit>;
 using Effects = std::vector<Effect>;
 
 }  // namespace rollcall::agent

@@ -25,15 +25,18 @@ std::vector<TaskName> TasksBeside(const ClusterSpec& spec, const TaskName& task)
   return tasks;
 }
 
-std::vector<size_t> ShareOf(size_t count, const std::vector<TaskName>& tasks, const TaskName& task) {
+std::vector<size_t> ShareOf(size_t count, const std::vector<TaskName>& tasks,
+                            const TaskName& task) {
   const size_t parts = count < tasks.size() ? 1 : tasks.size();
   const size_t index = (std::find(tasks.begin(), tasks.end(), task) - tasks.begin()) % parts;
   std::vector<size_t> share;
-  for (size_t gpu = index * count / parts; gpu < (index + 1) * count / parts; ++gpu) share.push_back(gpu);
+  for (size_t gpu = index * count / parts; gpu < (index + 1) * count / parts; ++gpu)
+    share.push_back(gpu);
   return share;
 }
 
-v1::Machine DescribeMachine(const CudaSurvey& survey, const std::vector<size_t>& share, size_t ranks) {
+v1::Machine DescribeMachine(const CudaSurvey& survey, const std::vector<size_t>& share,
+                            size_t ranks) {
   v1::Machine machine;
   for (size_t rank = 0; rank < ranks && !share.empty(); ++rank) {
     machine.add_rank_gpus(survey.driver.gpus[share[rank % share.size()]].uuid);
@@ -42,7 +45,8 @@ v1::Machine DescribeMachine(const CudaSurvey& survey, const std::vector<size_t>&
   machine.set_needed_cuda(BuildCudaVersion());
   if (survey.nccl.version > 0) machine.set_nccl_version(NcclVersionText(survey.nccl.version));
   for (const auto& [name, value] : CurrentEnvironment()) {
-    if (name.starts_with("NCCL_")) (*machine.mutable_nccl_settings())[PlainText(name)] = PlainText(value.substr(0, 200));
+    if (name.starts_with("NCCL_"))
+      (*machine.mutable_nccl_settings())[PlainText(name)] = PlainText(value.substr(0, 200));
   }
   return machine;
 }

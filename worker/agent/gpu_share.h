@@ -23,6 +23,7 @@ std::vector<TaskName> TasksBeside(const ClusterSpec& spec, const TaskName& task)
 std::vector<size_t> ShareOf(size_t count, const std::vector<TaskName>& tasks, const TaskName& task);
 
 // For preflight. `share` is empty if the ranks will use no GPU.
-v1::Machine DescribeMachine(const CudaSurvey& survey, const std::vector<size_t>& share, size_t ranks);
+v1::Machine DescribeMachine(const CudaSurvey& survey, const std::vector<size_t>& share,
+                            size_t ranks);
 
 }  // namespace rollcall::agent

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <thread>
 #include <future>
+#include <thread>
 
 #include "common/address.h"
 #include "common/signals.h"
@@ -16,12 +16,30 @@ namespace rollcall::agent {
 namespace {
 
 bool Misleads(const std::string& name) {
-  constexpr std::array kPrefixes = {
-      "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS", "SLURM_STEP_NUM_TASKS",
-      "SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE", "PMI_", "PMIX_RANK", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_",
-      "TORCHELASTIC_", "TF_CONFIG", "CLUSTER_SPEC", "JAX_COORDINATOR_", "ROLLCALL_RANK_PID", "ROLLCALL_STANDBY", "ROLLCALL_INTERFACE",
-      "NOTIFY_SOCKET", "WATCHDOG_"};
-  return std::any_of(kPrefixes.begin(), kPrefixes.end(), [&](const char* prefix) { return name.starts_with(prefix); });
+  constexpr std::array kPrefixes = {"SLURM_NTASKS",
+                                    "SLURM_NPROCS",
+                                    "SLURM_PROCID",
+                                    "SLURM_LOCALID",
+                                    "SLURM_NODEID",
+                                    "SLURM_GTIDS",
+                                    "SLURM_STEP_NUM_TASKS",
+                                    "SLURM_TASKS_PER_NODE",
+                                    "SLURM_STEP_TASKS_PER_NODE",
+                                    "PMI_",
+                                    "PMIX_RANK",
+                                    "OMPI_COMM_WORLD_",
+                                    "MV2_COMM_WORLD_",
+                                    "TORCHELASTIC_",
+                                    "TF_CONFIG",
+                                    "CLUSTER_SPEC",
+                                    "JAX_COORDINATOR_",
+                                    "ROLLCALL_RANK_PID",
+                                    "ROLLCALL_STANDBY",
+                                    "ROLLCALL_INTERFACE",
+                                    "NOTIFY_SOCKET",
+                                    "WATCHDOG_"};
+  return std::any_of(kPrefixes.begin(), kPrefixes.end(),
+                     [&](const char* prefix) { return name.starts_with(prefix); });
 }
 
 // Each rank is a task of TensorFlow's, and the first is the chief if the spec has one.
@@ -29,15 +47,19 @@ std::string TensorFlowConfig(const v1::Roster& roster, uint32_t rank) {
   std::vector<std::string> addresses;
   for (const v1::Roster::Entry& task : roster.tasks()) {
     for (int i = kSharedPorts; i < task.ports_size(); ++i) {
-      addresses.push_back(fmt::format(R"("{}")", HostPort{task.host(), static_cast<int>(task.ports(i))}.ToString()));
+      addresses.push_back(fmt::format(
+          R"("{}")", HostPort{task.host(), static_cast<int>(task.ports(i))}.ToString()));
     }
   }
   const uint32_t chiefs = roster.tasks(0).name().starts_with("worker") ? 0 : 1;
   std::vector<std::string> jobs;
   if (chiefs > 0) jobs.push_back(fmt::format(R"("chief": [{}])", addresses[0]));
-  if (addresses.size() > chiefs) jobs.push_back(fmt::format(R"("worker": [{}])", fmt::join(addresses.begin() + chiefs, addresses.end(), ", ")));
-  return fmt::format(R"({{"cluster": {{{}}}, "task": {{"type": "{}", "index": {}}}}})", Join(jobs, ", "),
-                     rank < chiefs ? "chief" : "worker", rank < chiefs ? 0 : rank - chiefs);
+  if (addresses.size() > chiefs)
+    jobs.push_back(fmt::format(R"("worker": [{}])",
+                               fmt::join(addresses.begin() + chiefs, addresses.end(), ", ")));
+  return fmt::format(R"({{"cluster": {{{}}}, "task": {{"type": "{}", "index": {}}}}})",
+                     Join(jobs, ", "), rank < chiefs ? "chief" : "worker",
+                     rank < chiefs ? 0 : rank - chiefs);
 }
 
 // Empty if the names take so long to look up that heartbeats would suffer.
@@ -45,12 +67,14 @@ std::string InterfaceFor(const v1::Place& place) {
   static std::map<std::string, std::shared_future<std::string>> known;
   const auto [entry, fresh] = known.try_emplace(place.peer_host());
   if (fresh) {
-    auto lookup = std::make_shared<std::packaged_task<std::string()>>(
-        [place] { return ChooseEndpoint(place.own_host(), place.peer_host()).value_or(Endpoint()).interface; });
+    auto lookup = std::make_shared<std::packaged_task<std::string()>>([place] {
+      return ChooseEndpoint(place.own_host(), place.peer_host()).value_or(Endpoint()).interface;
+    });
     entry->second = lookup->get_future();
     QuietThread([lookup] { (*lookup)(); }).detach();
   }
-  if (entry->second.wait_for(std::chrono::seconds(fresh ? 1 : 0)) != std::future_status::ready) return "";
+  if (entry->second.wait_for(std::chrono::seconds(fresh ? 1 : 0)) != std::future_status::ready)
+    return "";
   std::string name = entry->second.get();
   if (name.empty()) known.erase(entry);
   return name;
@@ -59,7 +83,9 @@ std::string InterfaceFor(const v1::Place& place) {
 }  // namespace
 
 Environment BaseEnvironment(Environment inherited, size_t ranks_on_host) {
-  std::erase_if(inherited, [](const auto& entry) { return entry.first == kTokenVariable || Misleads(entry.first); });
+  std::erase_if(inherited, [](const auto& entry) {
+    return entry.first == kTokenVariable || Misleads(entry.first);
+  });
   inherited.try_emplace("PYTHONUNBUFFERED", "1");
   inherited.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
   if (ranks_on_host > 1) inherited.try_emplace("OMP_NUM_THREADS", "1");
@@ -69,7 +95,8 @@ Environment BaseEnvironment(Environment inherited, size_t ranks_on_host) {
   return inherited;
 }
 
-Environment GenerationVariables(const v1::Assignment& assignment, const v1::Roster& roster, const v1::Place& place, size_t rank_count) {
+Environment GenerationVariables(const v1::Assignment& assignment, const v1::Roster& roster,
+                                const v1::Place& place, size_t rank_count) {
   Environment variables;
   const auto set = [&](std::initializer_list<const char*> names, const auto& value) {
     for (const char* name : names) variables[name] = fmt::to_string(value);
@@ -79,7 +106,8 @@ Environment GenerationVariables(const v1::Assignment& assignment, const v1::Rost
   set({"LOCAL_RANK"}, place.local_rank());
   set({"LOCAL_WORLD_SIZE"}, rank_count);
   set({"ROLLCALL_GENERATION"}, place.generation());
-  if (roster.tasks().empty() || roster.tasks(0).ports_size() <= static_cast<int>(kSharedPorts)) return variables;
+  if (roster.tasks().empty() || roster.tasks(0).ports_size() <= static_cast<int>(kSharedPorts))
+    return variables;
 
   const v1::Roster::Entry& leader = roster.tasks(0);
   set({"MASTER_ADDR"}, leader.host());
@@ -90,11 +118,14 @@ Environment GenerationVariables(const v1::Assignment& assignment, const v1::Rost
   set({"TORCHELASTIC_RUN_ID"}, fmt::format("{:016x}", assignment.run()));
   set({"TORCHELASTIC_RESTART_COUNT"}, assignment.restarts());
   set({"TORCHELASTIC_MAX_RESTARTS"}, assignment.max_restarts());
-  set({"JAX_COORDINATOR_ADDRESS"}, HostPort{leader.host(), static_cast<int>(leader.ports(1))}.ToString());
+  set({"JAX_COORDINATOR_ADDRESS"},
+      HostPort{leader.host(), static_cast<int>(leader.ports(1))}.ToString());
   set({"JAX_NUM_PROCESSES"}, place.world_size());
   set({"JAX_PROCESS_ID"}, place.rank());
-  if (roster.tasks_size() == static_cast<int>(assignment.task_count())) set({"TF_CONFIG"}, TensorFlowConfig(roster, place.rank()));
-  if (const std::string name = InterfaceFor(place); !name.empty()) set({"ROLLCALL_INTERFACE"}, name);
+  if (roster.tasks_size() == static_cast<int>(assignment.task_count()))
+    set({"TF_CONFIG"}, TensorFlowConfig(roster, place.rank()));
+  if (const std::string name = InterfaceFor(place); !name.empty())
+    set({"ROLLCALL_INTERFACE"}, name);
   return variables;
 }
 

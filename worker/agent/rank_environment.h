@@ -17,7 +17,7 @@ inline constexpr size_t kSharedPorts = 2;
 Environment BaseEnvironment(Environment inherited, size_t ranks_on_host);
 
 // What changes with each generation. `roster` is empty for resident ranks.
-Environment GenerationVariables(const v1::Assignment& assignment, const v1::Roster& roster, const v1::Place& place,
-                                size_t rank_count);
+Environment GenerationVariables(const v1::Assignment& assignment, const v1::Roster& roster,
+                                const v1::Place& place, size_t rank_count);
 
 }  // namespace rollcall::agent

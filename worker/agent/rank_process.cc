@@ -20,13 +20,16 @@ std::string TextOf(const std::array<char, N>& field) {
   return PlainText({field.data(), strnlen(field.data(), N)});
 }
 
-// 'File "train.py", line 29 in load_batch' as "load_batch at train.py:29". Other lines give nothing.
+// 'File "train.py", line 29 in load_batch' as "load_batch at train.py:29". Other lines give
+// nothing.
 std::string FrameOf(std::string_view line) {
   const size_t path = line.find("File \"");
   const size_t number = line.rfind("\", line ");
   const size_t name = line.find(" in ", number);
-  if (path == std::string_view::npos || name == std::string_view::npos || number < path + 6) return "";
-  return fmt::format("{} at {}:{}\n", line.substr(name + 4), line.substr(path + 6, number - path - 6),
+  if (path == std::string_view::npos || name == std::string_view::npos || number < path + 6)
+    return "";
+  return fmt::format("{} at {}:{}\n", line.substr(name + 4),
+                     line.substr(path + 6, number - path - 6),
                      line.substr(number + 8, name - number - 8));
 }
 
@@ -92,7 +95,8 @@ void RankProcess::Watch(std::vector<pollfd>& fds) const {
   if (ended_) return;
   fds.push_back({control_.get(), POLLIN, 0});
   if (socket_.valid()) {
-    fds.push_back({socket_.get(), static_cast<int16_t>(POLLIN | (unsent_.empty() ? 0 : POLLOUT)), 0});
+    fds.push_back(
+        {socket_.get(), static_cast<int16_t>(POLLIN | (unsent_.empty() ? 0 : POLLOUT)), 0});
   }
   fds.push_back({listener_.get(), POLLIN, 0});
 }
@@ -139,7 +143,8 @@ void RankProcess::ReadMessages(Core& core) {
       return;
     }
     received_.append(block.data(), size);
-    for (size_t end = 0; (end = received_.find('\n')) != std::string::npos; received_.erase(0, end + 1)) {
+    for (size_t end = 0; (end = received_.find('\n')) != std::string::npos;
+         received_.erase(0, end + 1)) {
       OnLine(core, received_.substr(0, end));
     }
   }
@@ -154,7 +159,9 @@ void RankProcess::OnLine(Core& core, const std::string& line) {
     traceback_grew_ = Instant::Now();
   } else if (JsonStringToMessage(line, &message, options).ok()) {
     resident_ = resident_ || message.has_state();
-    if (message.has_greeting()) frameworks_.emplace(message.greeting().frameworks().begin(), message.greeting().frameworks().end());
+    if (message.has_greeting())
+      frameworks_.emplace(message.greeting().frameworks().begin(),
+                          message.greeting().frameworks().end());
     core.OnRankMessage(launch_, message);
   }
 }
@@ -162,7 +169,8 @@ void RankProcess::OnLine(Core& core, const std::string& line) {
 void RankProcess::AskStack(Core& core) {
   // The main thread takes the signal itself, so its frames hold still while it writes them.
   if (socket_.valid() && frameworks_ && tgkill(pid_, pid_, SIGURG) == 0) return;
-  core.OnRankMessage(launch_, StackMessage("no stack: the process is neither Python 3.8 or later nor resident\n"));
+  core.OnRankMessage(
+      launch_, StackMessage("no stack: the process is neither Python 3.8 or later nor resident\n"));
 }
 
 void RankProcess::Wake(Launch launch, const Environment& variables, const keeper::Label& label) {

@@ -58,7 +58,9 @@ void RankTable::Move(Slot& slot, const v1::Assignment& assignment) {
 }
 
 void RankTable::Tell(Slot& slot, const v1::RankOrders& orders) {
-  if (!slot.alive || slot.asked || !(slot.report.has_state() || (slot.Cooperates() && orders.stop()))) return;
+  if (!slot.alive || slot.asked ||
+      !(slot.report.has_state() || (slot.Cooperates() && orders.stop())))
+    return;
   const std::string bytes = "+" + orders.SerializeAsString();
   if (std::exchange(slot.told, bytes) == bytes) return;
   TellRank tell{.launch = slot.launch()};

@@ -17,7 +17,8 @@ constexpr absl::Duration kHeadStart = absl::Seconds(10);
 
 }  // namespace
 
-Standbys::Standbys(size_t count, std::vector<std::string> command) : count_(count), command_(std::move(command)) {
+Standbys::Standbys(size_t count, std::vector<std::string> command)
+    : count_(count), command_(std::move(command)) {
   if (count_ > 0 && !IsDirectPython(command_)) GiveUp("it does not start Python directly");
 }
 
@@ -31,7 +32,8 @@ Standbys::~Standbys() {
 
 void Standbys::GiveUp(const std::string& why) {
   if (std::exchange(count_, 0) == 0) return;
-  Log(LogLevel::kWarning, fmt::format("--preload: the command cannot be preloaded, so it starts cold: {}", why));
+  Log(LogLevel::kWarning,
+      fmt::format("--preload: the command cannot be preloaded, so it starts cold: {}", why));
 }
 
 void Standbys::OnStart(const Environment& environment, Instant now) {
@@ -42,7 +44,8 @@ void Standbys::OnStart(const Environment& environment, Instant now) {
 void Standbys::Advance(const RankProcess& rank, Instant now) {
   if (count_ == 0 || !due_since_ || (!rank.stepped() && now - *due_since_ < kHeadStart)) return;
   // An interpreter that skips the hook would run the program at once, as a second copy.
-  if (!rank.frameworks()) return GiveUp("Python did not load Rollcall's hook, as with -I, -E or -S, or before 3.8");
+  if (!rank.frameworks())
+    return GiveUp("Python did not load Rollcall's hook, as with -I, -E or -S, or before 3.8");
   if (rank.frameworks()->empty()) return;
   due_since_.reset();
   Environment environment = environment_;
@@ -62,12 +65,15 @@ std::unique_ptr<RankProcess> Standbys::Take() {
 }
 
 bool Standbys::Keeps(pid_t keeper) const {
-  return std::any_of(waiting_.begin(), waiting_.end(), [&](const auto& process) { return process->keeper() == keeper; });
+  return std::any_of(waiting_.begin(), waiting_.end(),
+                     [&](const auto& process) { return process->keeper() == keeper; });
 }
 
 void Standbys::OnKeeperExit(pid_t keeper) {
-  if (std::erase_if(waiting_, [&](const auto& process) { return process->keeper() == keeper; }) > 0) {
-    Log(LogLevel::kWarning, "--preload: a waiting interpreter has ended, so the next start is cold");
+  if (std::erase_if(waiting_, [&](const auto& process) { return process->keeper() == keeper; }) >
+      0) {
+    Log(LogLevel::kWarning,
+        "--preload: a waiting interpreter has ended, so the next start is cold");
   }
 }
 

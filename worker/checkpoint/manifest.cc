@@ -13,7 +13,9 @@ using nlohmann::json;
 
 constexpr std::string_view kMagic = "rollcall-checkpoint ";
 
-std::string ChecksumLine(std::string_view text) { return "sha256 " + Sha256().Add(text).Hex() + "\n"; }
+std::string ChecksumLine(std::string_view text) {
+  return "sha256 " + Sha256().Add(text).Hex() + "\n";
+}
 
 std::string InsidePath(const json& value) {
   auto path = value.get<std::string>();
@@ -55,9 +57,9 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text) {
   const std::string_view first_line = covered.substr(0, covered.find('\n'));
   const std::string_view version = first_line.substr(std::min(kMagic.size(), first_line.size()));
   if (ParseInteger(version) != kManifestVersion) {
-    return absl::FailedPreconditionError(
-        fmt::format("it has format version {:.20}, and this release reads version {}; upgrade Rollcall",
-                    version, kManifestVersion));
+    return absl::FailedPreconditionError(fmt::format(
+        "it has format version {:.20}, and this release reads version {}; upgrade Rollcall",
+        version, kManifestVersion));
   }
   try {
     const json body = json::parse(covered.substr(first_line.size()));

@@ -1,11 +1,11 @@
 #include "worker/checkpoint/safetensors.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <nlohmann/json.hpp>
-
-#include <fmt/format.h>
 
 #include "common/status.h"
 
@@ -25,12 +25,16 @@ std::string_view TypeName(const Tensor& tensor) {
 }
 
 Tensor ReadEntry(const std::string& name, const json& entry, std::span<char> data) {
-  const auto* type = std::find(kTypeNames.begin(), kTypeNames.end(), entry.at("dtype").get<std::string>());
+  const auto* type =
+      std::find(kTypeNames.begin(), kTypeNames.end(), entry.at("dtype").get<std::string>());
   if (type == kTypeNames.end()) throw std::runtime_error(name + " has an unknown type");
-  Tensor tensor{name, entry.at("shape"), {.count = 1, .type = static_cast<DataType>(type - kTypeNames.begin())}};
+  Tensor tensor{name,
+                entry.at("shape"),
+                {.count = 1, .type = static_cast<DataType>(type - kTypeNames.begin())}};
   bool fits = true;
   for (const int64_t size : tensor.shape) {
-    fits = fits && size >= 0 && !__builtin_mul_overflow(tensor.buffer.count, size, &tensor.buffer.count);
+    fits = fits && size >= 0 &&
+           !__builtin_mul_overflow(tensor.buffer.count, size, &tensor.buffer.count);
   }
   const uint64_t begin = entry.at("data_offsets").at(0);
   const uint64_t end = entry.at("data_offsets").at(1);
@@ -49,7 +53,8 @@ std::string SafetensorsHeader(const std::vector<Tensor>& tensors) {
   size_t offset = 0;
   for (const Tensor& tensor : tensors) {
     const size_t begin = std::exchange(offset, offset + tensor.buffer.bytes());
-    header[tensor.name] = {{"dtype", TypeName(tensor)}, {"shape", tensor.shape}, {"data_offsets", {begin, offset}}};
+    header[tensor.name] = {
+        {"dtype", TypeName(tensor)}, {"shape", tensor.shape}, {"data_offsets", {begin, offset}}};
   }
   std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
   // Readers that map the file want the data aligned.
@@ -73,7 +78,8 @@ absl::StatusOr<std::vector<Tensor>> ParseSafetensors(std::string& file) {
     }
     return tensors;
   } catch (const std::exception& error) {
-    return absl::DataLossError(fmt::format("a safetensors header is malformed: {:.200}", error.what()));
+    return absl::DataLossError(
+        fmt::format("a safetensors header is malformed: {:.200}", error.what()));
   }
 }
 

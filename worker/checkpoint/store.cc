@@ -29,7 +29,9 @@ std::optional<int64_t> SequenceOf(const std::string& name) {
 }
 
 // Many mounts have no fsync, and make a file durable when it is closed.
-bool Sync(int fd) { return fsync(fd) == 0 || errno == EINVAL || errno == ENOSYS || errno == ENOTSUP; }
+bool Sync(int fd) {
+  return fsync(fd) == 0 || errno == EINVAL || errno == ENOSYS || errno == ENOTSUP;
+}
 
 // Mounts differ in how they refuse this, so its result says nothing.
 void SyncFolder(const std::string& path) {
@@ -45,7 +47,8 @@ absl::Status Remove(const Checkpoint& checkpoint) {
   return Failed("cannot remove {}: {}", checkpoint.path, error.message());
 }
 
-absl::Status Fill(const Checkpoint& checkpoint, Manifest& manifest, const std::vector<Source>& sources) {
+absl::Status Fill(const Checkpoint& checkpoint, Manifest& manifest,
+                  const std::vector<Source>& sources) {
   RETURN_IF_ERROR(MakeFolders(checkpoint.path));
   for (const std::string& folder : manifest.folders) {
     RETURN_IF_ERROR(MakeFolders(checkpoint.path + "/" + folder));
@@ -91,7 +94,8 @@ absl::StatusOr<std::vector<Checkpoint>> List(const std::string& folder) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   for (const std::string& name : names) {
     if (const std::optional<int64_t> sequence = SequenceOf(name)) {
-      checkpoints.push_back({std::filesystem::path(folder) / name, static_cast<uint64_t>(*sequence)});
+      checkpoints.push_back(
+          {std::filesystem::path(folder) / name, static_cast<uint64_t>(*sequence)});
     }
   }
   std::reverse(checkpoints.begin(), checkpoints.end());
@@ -114,17 +118,20 @@ absl::Status Read(const Checkpoint& checkpoint, const Manifest::File& file, cons
   if (file.size == 0) return absl::OkStatus();
   Sha256 digest;
   uint64_t size = 0;
-  const absl::Status status = StreamFile(checkpoint.path + "/" + file.path, [&](std::string_view piece) {
-    digest.Add(piece);
-    size += piece.size();
-    return size > file.size ? absl::DataLossError(file.path + " has grown") : sink(piece);
-  });
+  const absl::Status status =
+      StreamFile(checkpoint.path + "/" + file.path, [&](std::string_view piece) {
+        digest.Add(piece);
+        size += piece.size();
+        return size > file.size ? absl::DataLossError(file.path + " has grown") : sink(piece);
+      });
   if (absl::IsNotFound(status)) return absl::DataLossError(file.path + " is missing");
   RETURN_IF_ERROR(status);
   if (size != file.size) {
-    return absl::DataLossError(fmt::format("{} has {} of its {} bytes", file.path, size, file.size));
+    return absl::DataLossError(
+        fmt::format("{} has {} of its {} bytes", file.path, size, file.size));
   }
-  if (digest.Hex() != file.sha256) return absl::DataLossError(file.path + " is corrupt: its checksum differs");
+  if (digest.Hex() != file.sha256)
+    return absl::DataLossError(file.path + " is corrupt: its checksum differs");
   return absl::OkStatus();
 }
 
@@ -136,7 +143,8 @@ absl::StatusOr<Manifest> Verify(const Checkpoint& checkpoint) {
   return manifest;
 }
 
-absl::Status WriteNewFile(const std::string& path, const std::function<absl::Status(const Sink&)>& produce) {
+absl::Status WriteNewFile(const std::string& path,
+                          const std::function<absl::Status(const Sink&)>& produce) {
   ASSIGN_OR_RETURN(Fd fd, OpenFile(path, O_WRONLY | O_CREAT | O_EXCL));
   RETURN_IF_ERROR(produce([&](std::string_view piece) { return WriteAll(fd.get(), piece, path); }));
   if (!Sync(fd.get())) return SystemError("flush", path);
@@ -151,7 +159,8 @@ absl::StatusOr<Checkpoint> Save(const std::string& folder, Manifest manifest,
   ASSIGN_OR_RETURN(const std::vector<Checkpoint> existing, List(folder));
   const uint64_t sequence = existing.empty() ? 1 : existing.front().sequence + 1;
   // The random part keeps two savers, or a stale listing, from ever reusing a name.
-  const std::string name = fmt::format("ckpt-{:08}-{:08x}", sequence, static_cast<uint32_t>(RandomId()));
+  const std::string name =
+      fmt::format("ckpt-{:08}-{:08x}", sequence, static_cast<uint32_t>(RandomId()));
   const Checkpoint checkpoint{std::filesystem::path(folder) / name, sequence};
   absl::Status status = Fill(checkpoint, manifest, sources);
   if (status.ok() && before_commit) status = before_commit();

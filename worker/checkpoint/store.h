@@ -36,7 +36,8 @@ absl::Status Read(const Checkpoint& checkpoint, const Manifest::File& file, cons
 absl::StatusOr<Manifest> Verify(const Checkpoint& checkpoint);
 
 // Creates the file, which must not exist, and checks both fsync and close.
-absl::Status WriteNewFile(const std::string& path, const std::function<absl::Status(const Sink&)>& produce);
+absl::Status WriteNewFile(const std::string& path,
+                          const std::function<absl::Status(const Sink&)>& produce);
 
 struct Source {
   std::string path;

@@ -47,8 +47,9 @@ absl::StatusOr<std::vector<Address>> Resolve(const std::string& host) {
     address.size = entry->ai_addrlen;
     memcpy(&address.storage, entry->ai_addr, entry->ai_addrlen);
   }
-  std::stable_partition(addresses.begin(), addresses.end(),
-                        [](const Address& address) { return address.storage.ss_family == AF_INET; });
+  std::stable_partition(addresses.begin(), addresses.end(), [](const Address& address) {
+    return address.storage.ss_family == AF_INET;
+  });
   return addresses;
 }
 
@@ -59,7 +60,8 @@ std::map<std::string, std::string> LocalAddresses() {
   if (getifaddrs(&found) != 0) return interfaces;
   for (const ifaddrs* entry = found; entry != nullptr; entry = entry->ifa_next) {
     const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
-    if (family == AF_INET || family == AF_INET6) interfaces[Numeric(entry->ifa_addr)] = entry->ifa_name;
+    if (family == AF_INET || family == AF_INET6)
+      interfaces[Numeric(entry->ifa_addr)] = entry->ifa_name;
   }
   freeifaddrs(found);
   return interfaces;

@@ -40,7 +40,9 @@ class InterruptibleContext : public gloo::transport::Context {
   explicit InterruptibleContext(std::shared_ptr<gloo::transport::Context> inner)
       : Context(inner->rank, inner->size), inner_(std::move(inner)) {}
 
-  std::unique_ptr<gloo::transport::Pair>& getPair(int peer) override { return inner_->getPair(peer); }
+  std::unique_ptr<gloo::transport::Pair>& getPair(int peer) override {
+    return inner_->getPair(peer);
+  }
 
   std::unique_ptr<gloo::transport::Pair>& createPair(int peer) override {
     const std::lock_guard lock(mutex_);
@@ -148,21 +150,25 @@ template <typename T>
 void SetReduction(gloo::AllreduceOptions& options, Buffer buffer, Reduction reduction) {
   options.setOutput(static_cast<T*>(buffer.data), buffer.count);
   options.setReduceFunction([reduction](void* out, const void* a, const void* b, size_t count) {
-    Reduce(reduction, static_cast<T*>(out), static_cast<const T*>(a), static_cast<const T*>(b), count);
+    Reduce(reduction, static_cast<T*>(out), static_cast<const T*>(a), static_cast<const T*>(b),
+           count);
   });
 }
 
 // Calls that differ get different tags. They then wait for each other, where they can be
 // diagnosed, instead of exchanging the wrong bytes.
 uint32_t TagOf(Buffer buffer, int detail) {
-  return static_cast<uint32_t>(SeededRandom(buffer.count, static_cast<int>(buffer.type) + 8 * detail).Next());
+  return static_cast<uint32_t>(
+      SeededRandom(buffer.count, static_cast<int>(buffer.type) + 8 * detail).Next());
 }
 
 // Gloo's thread spins while another holds a pair's lock. If it could preempt that other thread, it
 // would spin for a whole time slice. So it inherits a policy under which it never preempts.
-std::shared_ptr<gloo::transport::Device> CreatePatientDevice(const gloo::transport::tcp::attr& where) {
+std::shared_ptr<gloo::transport::Device> CreatePatientDevice(
+    const gloo::transport::tcp::attr& where) {
   const sched_param none{};
-  const bool changed = sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &none) == 0;
+  const bool changed =
+      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &none) == 0;
   const absl::Cleanup restore = [&] {
     if (changed) sched_setscheduler(0, SCHED_OTHER, &none);
   };
@@ -201,11 +207,21 @@ class GlooCommunicator : public Communicator {
     return Call(buffer, [&] {
       gloo::AllreduceOptions options(mesh_);
       switch (buffer.type) {
-        case DataType::kByte: SetReduction<uint8_t>(options, buffer, reduction); break;
-        case DataType::kInt32: SetReduction<int32_t>(options, buffer, reduction); break;
-        case DataType::kInt64: SetReduction<int64_t>(options, buffer, reduction); break;
-        case DataType::kFloat32: SetReduction<float>(options, buffer, reduction); break;
-        case DataType::kFloat64: SetReduction<double>(options, buffer, reduction); break;
+        case DataType::kByte:
+          SetReduction<uint8_t>(options, buffer, reduction);
+          break;
+        case DataType::kInt32:
+          SetReduction<int32_t>(options, buffer, reduction);
+          break;
+        case DataType::kInt64:
+          SetReduction<int64_t>(options, buffer, reduction);
+          break;
+        case DataType::kFloat32:
+          SetReduction<float>(options, buffer, reduction);
+          break;
+        case DataType::kFloat64:
+          SetReduction<double>(options, buffer, reduction);
+          break;
       }
       options.setTag(TagOf(buffer, static_cast<int>(reduction)));
       options.setMaxSegmentSize(kSegmentBytes);
@@ -280,14 +296,16 @@ class GlooCommunicator : public Communicator {
     for (const auto& [peer, key] : keys) {
       const size_t start = key.find('\n') + 1;
       const size_t size = (key.size() - start) / keys.size();
-      const char* address = key.data() + start + size * (place_.rank - (place_.rank > peer ? 1 : 0));
+      const char* address =
+          key.data() + start + size * (place_.rank - (place_.rank > peer ? 1 : 0));
       try {
         transport_->getPair(peer)->connect({address, address + size});
       } catch (const std::exception& error) {
         const bool dropped = Reason(error).find("imeout") != std::string_view::npos;
         return Failed("rank {} on {} cannot connect with rank {} on {}: {}{}", place_.rank,
                       place_.own_host, peer, key.substr(0, start - 1),
-                      dropped ? "nothing answered, so the packets were dropped: " : "", Reason(error));
+                      dropped ? "nothing answered, so the packets were dropped: " : "",
+                      Reason(error));
       }
     }
     return absl::OkStatus();
@@ -316,7 +334,8 @@ class GlooCommunicator : public Communicator {
 
   template <typename Body>
   absl::Status Call(Buffer buffer, Body body) {
-    if (buffer.memory != Memory::kHost) return BadInput("a rank that joined without a GPU gave a GPU buffer");
+    if (buffer.memory != Memory::kHost)
+      return BadInput("a rank that joined without a GPU gave a GPU buffer");
     if (aborted_) return Failed("aborted");
     try {
       if (place_.world_size > 1 && buffer.count > 0) body();
@@ -337,6 +356,8 @@ class GlooCommunicator : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> MakeGlooCommunicator() { return std::make_unique<GlooCommunicator>(); }
+std::unique_ptr<Communicator> MakeGlooCommunicator() {
+  return std::make_unique<GlooCommunicator>();
+}
 
 }  // namespace rollcall

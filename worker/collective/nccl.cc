@@ -96,7 +96,8 @@ class NcclCommunicator : public Communicator {
     // The stream may still hold the failed kernel, which a copy would wait for.
     RETURN_IF_ERROR(failure_);
     if (buffer.count == 0) return absl::OkStatus();
-    if (buffer.memory == Memory::kGpu) return failure_ = Finish(enqueue(static_cast<char*>(buffer.data)));
+    if (buffer.memory == Memory::kGpu)
+      return failure_ = Finish(enqueue(static_cast<char*>(buffer.data)));
     if (buffer.bytes() > staging_bytes_) {
       ASSIGN_OR_RETURN(staging_, gpu_.Allocate(buffer.bytes()));
       staging_bytes_ = buffer.bytes();
@@ -158,7 +159,8 @@ absl::StatusOr<std::string> ShareNcclId(const Place& place, Rendezvous& rendezvo
   if (!place.peer_host.empty() && std::getenv("NCCL_SOCKET_IFNAME") == nullptr) {
     ASSIGN_OR_RETURN(const Endpoint endpoint, ChooseEndpoint(place.own_host, place.peer_host));
     setenv("NCCL_SOCKET_IFNAME", ("=" + endpoint.interface).c_str(), 0);
-    if (endpoint.address.find(':') != std::string::npos) setenv("NCCL_SOCKET_FAMILY", "AF_INET6", 0);
+    if (endpoint.address.find(':') != std::string::npos)
+      setenv("NCCL_SOCKET_FAMILY", "AF_INET6", 0);
   }
   if (place.rank != 0) return rendezvous.FetchNcclId();
   ncclUniqueId id{};

@@ -8,7 +8,9 @@ absl::Status Absent() { return Failed("Rollcall was built without the CUDA Toolk
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(Gpu& /*gpu*/) { return Absent(); }
+absl::StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(Gpu& /*gpu*/) {
+  return Absent();
+}
 
 absl::StatusOr<std::string> ShareNcclId(const Place& /*place*/, Rendezvous& /*rendezvous*/) {
   return Absent();

@@ -72,7 +72,8 @@ class DriverGpu : public Gpu {
   absl::Status Launch(const char* kernel, size_t threads, const void* parameter) override {
     if (threads == 0) return absl::OkStatus();
     CUfunction function = nullptr;
-    RETURN_IF_ERROR(Check(driver_.cuModuleGetFunction(&function, module_, kernel), "find a kernel"));
+    RETURN_IF_ERROR(
+        Check(driver_.cuModuleGetFunction(&function, module_, kernel), "find a kernel"));
     const auto blocks = static_cast<unsigned>((threads + kThreadsPerBlock - 1) / kThreadsPerBlock);
     void* parameters = const_cast<void*>(parameter);
     return Check(driver_.cuLaunchKernel(function, blocks, 1, 1, kThreadsPerBlock, 1, 1, 0, nullptr,

@@ -1,9 +1,9 @@
 #include "worker/cuda/probe.h"
 
+#include <fmt/format.h>
+
 #include <array>
 #include <cstdlib>
-
-#include <fmt/format.h>
 
 #include "common/process.h"
 #include "common/status.h"
@@ -50,7 +50,8 @@ DriverProbe ProbeDriver() {
     get_uuid(uuid.data(), device);
     get_attribute(&major, kCapabilityMajor, device);
     get_attribute(&minor, kCapabilityMinor, device);
-    probe.gpus.push_back({name.data(), fmt::format("{:02x}", fmt::join(uuid, "")), major * 10 + minor});
+    probe.gpus.push_back(
+        {name.data(), fmt::format("{:02x}", fmt::join(uuid, "")), major * 10 + minor});
   }
   return probe;
 }
@@ -86,7 +87,8 @@ std::vector<std::string> VisibleNames(size_t count) {
   const std::vector<std::string_view> listed = Split(visible, ',');
   std::vector<std::string> names;
   for (size_t i = 0; i < count; ++i) {
-    names.push_back(!visible.empty() && i < listed.size() ? std::string(Trim(listed[i])) : std::to_string(i));
+    names.push_back(!visible.empty() && i < listed.size() ? std::string(Trim(listed[i]))
+                                                          : std::to_string(i));
   }
   return names;
 }

@@ -5,7 +5,8 @@
 #include "worker/cuda/survey.h"
 
 int main(int argc, char** argv) {
-  const rollcall::CudaSurvey survey = rollcall::SurveyHere(argc > 1 && std::string_view(argv[1]) == "--thorough");
+  const rollcall::CudaSurvey survey =
+      rollcall::SurveyHere(argc > 1 && std::string_view(argv[1]) == "--thorough");
   fmt::print("{}\n{}\n", survey.driver.gpus.size(), rollcall::FormatSurvey(survey));
   return 0;
 }

@@ -33,7 +33,8 @@ class SharedLibrary {
 // Declares a member that points to the function of the same name in a SharedLibrary called
 // `library`. The name is expanded first, since CUDA's headers map many to versioned symbols.
 #define ROLLCALL_IMPORT(function) ROLLCALL_IMPORT_SYMBOL(function)
-#define ROLLCALL_IMPORT_SYMBOL(symbol) decltype(&::symbol) symbol = library.Find<decltype(::symbol)>(#symbol)
+#define ROLLCALL_IMPORT_SYMBOL(symbol) \
+  decltype(&::symbol) symbol = library.Find<decltype(::symbol)>(#symbol)
 
 // Loads a struct of such members, once for the process.
 template <typename Api>

@@ -39,28 +39,36 @@ int BuildLeastCapability() { return BUILD_LEAST_CAPABILITY; }
 
 CudaSurvey SurveyHere(bool thorough) {
   CudaSurvey survey{.driver = ProbeDriver()};
-  if (thorough || !survey.driver.gpus.empty()) survey.nccl = Load({"libnccl.so.2"}, "ncclGetVersion");
+  if (thorough || !survey.driver.gpus.empty())
+    survey.nccl = Load({"libnccl.so.2"}, "ncclGetVersion");
   if (!thorough) return survey;
-  survey.runtime = Load({fmt::format("libcudart.so.{}", BuildCudaVersion() / 1000), "libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0"},
+  survey.runtime = Load({fmt::format("libcudart.so.{}", BuildCudaVersion() / 1000),
+                         "libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0"},
                         "cudaRuntimeGetVersion");
-  for (const std::string maps = ReadFile("/proc/self/maps", 16 << 20).value_or(""); const std::string_view line : Split(maps, '\n')) {
+  for (const std::string maps = ReadFile("/proc/self/maps", 16 << 20).value_or("");
+       const std::string_view line : Split(maps, '\n')) {
     if (line.find("/libcudart") == std::string_view::npos) continue;
     const std::string_view path = line.substr(line.find('/'));
-    if (std::count(survey.runtimes.begin(), survey.runtimes.end(), path) == 0) survey.runtimes.emplace_back(path);
+    if (std::count(survey.runtimes.begin(), survey.runtimes.end(), path) == 0)
+      survey.runtimes.emplace_back(path);
   }
   return survey;
 }
 
 std::string FormatSurvey(const CudaSurvey& survey) {
-  return kPrefix + nlohmann::json(survey).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  return kPrefix +
+         nlohmann::json(survey).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
 absl::StatusOr<CudaSurvey> SurveyInChild(bool thorough, absl::Duration timeout) {
   std::vector<std::string> command = {SiblingProgram("rollcall-probe")};
   if (thorough) command.emplace_back("--thorough");
   ASSIGN_OR_RETURN(const Captured probe, Capture(command, timeout));
-  if (probe.timed_out) return absl::DeadlineExceededError("the CUDA driver did not answer within " + Describe(timeout));
-  if (probe.signal != 0) return Failed("the CUDA driver crashed with {} when it was loaded", SignalName(probe.signal));
+  if (probe.timed_out)
+    return absl::DeadlineExceededError("the CUDA driver did not answer within " +
+                                       Describe(timeout));
+  if (probe.signal != 0)
+    return Failed("the CUDA driver crashed with {} when it was loaded", SignalName(probe.signal));
   try {
     return nlohmann::json::parse(probe.LineAfter(kPrefix)).get<CudaSurvey>();
   } catch (const nlohmann::json::exception&) {

@@ -26,14 +26,19 @@ Findings CheckStorageWithin(const std::string& folder, absl::Duration timeout) {
   std::packaged_task<Findings()> task([folder] { return CheckStorage(folder); });
   std::future<Findings> result = task.get_future();
   std::thread(std::move(task)).detach();
-  if (result.wait_for(absl::ToChronoSeconds(std::min(timeout, absl::Hours(24)))) == std::future_status::ready) return result.get();
-  return {{"checkpoint", Severity::kError, fmt::format("{} did not answer within {}.", folder, Describe(timeout)),
+  if (result.wait_for(absl::ToChronoSeconds(std::min(timeout, absl::Hours(24)))) ==
+      std::future_status::ready)
+    return result.get();
+  return {{"checkpoint", Severity::kError,
+           fmt::format("{} did not answer within {}.", folder, Describe(timeout)),
            "Check the mount and its server. A job would stall on its first save."}};
 }
 
 }  // namespace
 
-std::string SmallFile(const std::string& path) { return std::string(Trim(ReadFile(path, 1 << 20).value_or(""))); }
+std::string SmallFile(const std::string& path) {
+  return std::string(Trim(ReadFile(path, 1 << 20).value_or("")));
+}
 
 bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
@@ -47,20 +52,31 @@ std::vector<std::string> Glob(const std::string& pattern) {
 
 absl::StatusOr<Findings> ExamineMachine(const Options& options) {
   const bool hurried = options.python.empty() && !options.collectives;
-  const absl::Duration quick = options.timeout.value_or(hurried ? kQuickTimeout : kCollectiveTimeout);
-  std::future<Findings> host = std::async(std::launch::async, CheckHost, std::min(quick, absl::Seconds(1)));
+  const absl::Duration quick =
+      options.timeout.value_or(hurried ? kQuickTimeout : kCollectiveTimeout);
+  std::future<Findings> host =
+      std::async(std::launch::async, CheckHost, std::min(quick, absl::Seconds(1)));
   const absl::StatusOr<CudaSurvey> survey = SurveyInChild(true, quick);
   const CudaSurvey cuda = survey.value_or(CudaSurvey());
 
   Interpreter program;
   if (options.python.empty()) {
-    program.stacks = {{"Rollcall", BuildCudaVersion(), cuda.runtime, cuda.nccl, cuda.runtimes, {}, BuildLeastCapability()}};
+    program.stacks = {{"Rollcall",
+                       BuildCudaVersion(),
+                       cuda.runtime,
+                       cuda.nccl,
+                       cuda.runtimes,
+                       {},
+                       BuildLeastCapability()}};
   } else {
-    ASSIGN_OR_RETURN(program, InspectPython(options.python, options.timeout.value_or(kPythonTimeout)));
+    ASSIGN_OR_RETURN(program,
+                     InspectPython(options.python, options.timeout.value_or(kPythonTimeout)));
   }
 
   Findings findings = CheckGpu(survey);
-  const auto add = [&](const Findings& more) { findings.insert(findings.end(), more.begin(), more.end()); };
+  const auto add = [&](const Findings& more) {
+    findings.insert(findings.end(), more.begin(), more.end());
+  };
   add(program.findings);
   bool xla_needed = false;
   for (const CudaStack& stack : program.stacks) {
@@ -70,8 +86,10 @@ absl::StatusOr<Findings> ExamineMachine(const Options& options) {
   add(CheckXla(program.cuda_roots, xla_needed));
   add(host.get());
   add(CheckPciRouting(cuda.driver.gpus.size()));
-  if (!options.checkpoint_dir.empty()) add(CheckStorageWithin(options.checkpoint_dir, options.timeout.value_or(kStorageTimeout)));
-  if (options.collectives) add(CheckCollectives(cuda.driver.gpus.size(), options.timeout.value_or(kCollectiveTimeout)));
+  if (!options.checkpoint_dir.empty())
+    add(CheckStorageWithin(options.checkpoint_dir, options.timeout.value_or(kStorageTimeout)));
+  if (options.collectives)
+    add(CheckCollectives(cuda.driver.gpus.size(), options.timeout.value_or(kCollectiveTimeout)));
   return findings;
 }
 
@@ -86,9 +104,13 @@ absl::StatusOr<Findings> ExamineLog(const std::string& path) {
     reader.Feed(std::string_view(piece).substr(0, size));
   }
   const std::optional<Diagnosis> found = reader.Finish();
-  if (!found) return Findings{{"log", Severity::kOk, "The log shows no cause that Rollcall knows."}};
-  return Findings{{std::string(found->rule->name), found->rule->kind == LogRule::Kind::kCause ? Severity::kError : Severity::kWarning,
-                   fmt::format("{}.\nLine {}: {}", found->summary, found->line, found->quote), std::string(found->rule->remedy)}};
+  if (!found)
+    return Findings{{"log", Severity::kOk, "The log shows no cause that Rollcall knows."}};
+  return Findings{
+      {std::string(found->rule->name),
+       found->rule->kind == LogRule::Kind::kCause ? Severity::kError : Severity::kWarning,
+       fmt::format("{}.\nLine {}: {}", found->summary, found->line, found->quote),
+       std::string(found->rule->remedy)}};
 }
 
 }  // namespace rollcall::doctor

@@ -9,7 +9,9 @@
 namespace rollcall::doctor {
 namespace {
 
-constexpr const char* kReload = "Reboot, or reload the driver: sudo rmmod nvidia_uvm nvidia_drm nvidia_modeset nvidia && sudo modprobe nvidia";
+constexpr const char* kReload =
+    "Reboot, or reload the driver: sudo rmmod nvidia_uvm nvidia_drm nvidia_modeset nvidia && sudo "
+    "modprobe nvidia";
 
 // "580.65.06", from the kernel module's banner or the library's file name.
 std::string DriverVersionIn(const std::string& text) {
@@ -27,32 +29,46 @@ Finding Explain(const DriverProbe& driver) {
   const bool none = driver.error == 0 || driver.error == 100 || driver.error == 101;
 
   if (driver.error == 34) {
-    return finding(Severity::kError, ExplainNoGpu(driver), "Take the folder of that stub library off LD_LIBRARY_PATH.");
+    return finding(Severity::kError, ExplainNoGpu(driver),
+                   "Take the folder of that stub library off LD_LIBRARY_PATH.");
   }
   if (driver.error == 804) {
-    return finding(Severity::kError, ExplainNoGpu(driver), "Take the 'compat' folder off LD_LIBRARY_PATH, or upgrade the host's driver.");
+    return finding(Severity::kError, ExplainNoGpu(driver),
+                   "Take the 'compat' folder off LD_LIBRARY_PATH, or upgrade the host's driver.");
   }
   if (driver.error == 803 || (!kernel.empty() && !user.empty() && kernel != user)) {
-    return finding(Severity::kError,
-                   fmt::format("Driver mismatch: the kernel module{} and the user-space library {} differ in version",
-                               kernel.empty() ? "" : " " + kernel, driver.library), kReload);
+    return finding(
+        Severity::kError,
+        fmt::format(
+            "Driver mismatch: the kernel module{} and the user-space library {} differ in version",
+            kernel.empty() ? "" : " " + kernel, driver.library),
+        kReload);
   }
   if (!driver.library.empty() && none && visible != nullptr) {
-    return finding(Severity::kWarning, ExplainNoGpu(driver), "To see them all: unset CUDA_VISIBLE_DEVICES");
+    return finding(Severity::kWarning, ExplainNoGpu(driver),
+                   "To see them all: unset CUDA_VISIBLE_DEVICES");
   }
   if (!kernel.empty() && (driver.library.empty() || !Exists("/dev/nvidiactl"))) {
-    return finding(Severity::kWarning,
-                   fmt::format("The host runs NVIDIA driver {}, but {} missing here, as in a container that was given no GPU", kernel,
-                               driver.library.empty() ? "libcuda.so.1 is" : "the devices /dev/nvidia* are"),
-                   "Start the container with 'docker run --gpus all', or request nvidia.com/gpu for the pod.");
+    return finding(
+        Severity::kWarning,
+        fmt::format("The host runs NVIDIA driver {}, but {} missing here, as in a container that "
+                    "was given no GPU",
+                    kernel,
+                    driver.library.empty() ? "libcuda.so.1 is" : "the devices /dev/nvidia* are"),
+        "Start the container with 'docker run --gpus all', or request nvidia.com/gpu for the pod.");
   }
   if (none) {
-    const bool broken = driver.library.empty() && !driver.load_error.starts_with("libcuda.so.1: cannot open");
-    return finding(broken ? Severity::kError : Severity::kNote, "There is no GPU to use: " + ExplainNoGpu(driver),
-                   broken ? "Install the driver again." : "Training runs on the CPU. If this machine has a GPU, install its driver.");
+    const bool broken =
+        driver.library.empty() && !driver.load_error.starts_with("libcuda.so.1: cannot open");
+    return finding(
+        broken ? Severity::kError : Severity::kNote,
+        "There is no GPU to use: " + ExplainNoGpu(driver),
+        broken ? "Install the driver again."
+               : "Training runs on the CPU. If this machine has a GPU, install its driver.");
   }
   return finding(Severity::kError, ExplainNoGpu(driver),
-                 driver.error == 802 ? "sudo systemctl start nvidia-fabricmanager" : std::string("See 'dmesg | grep NVRM'. ") + kReload);
+                 driver.error == 802 ? "sudo systemctl start nvidia-fabricmanager"
+                                     : std::string("See 'dmesg | grep NVRM'. ") + kReload);
 }
 
 }  // namespace
@@ -60,16 +76,22 @@ Finding Explain(const DriverProbe& driver) {
 Findings CheckGpu(const absl::StatusOr<CudaSurvey>& survey) {
   if (absl::IsDeadlineExceeded(survey.status())) {
     return {{"gpu", Severity::kError, fmt::format("The probe hung: {}.", Message(survey.status())),
-             "A healthy driver is this slow only outside persistence mode ('sudo nvidia-smi -pm 1'); --timeout 1m waits "
+             "A healthy driver is this slow only outside persistence mode ('sudo nvidia-smi -pm "
+             "1'); --timeout 1m waits "
              "longer. Otherwise look for Xid errors in dmesg."}};
   }
-  if (!survey.ok()) return {{"gpu", Severity::kError, fmt::format("The probe failed: {}.", Message(survey.status())), "Install the driver again."}};
+  if (!survey.ok())
+    return {{"gpu", Severity::kError,
+             fmt::format("The probe failed: {}.", Message(survey.status())),
+             "Install the driver again."}};
   const DriverProbe& driver = survey->driver;
   if (driver.gpus.empty()) return {Explain(driver)};
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  return {{"gpu", Severity::kOk,
-           fmt::format("{} visible ({}){}.", Count(driver.gpus.size(), "GPU"), driver.gpus[0].name,
-                       visible == nullptr ? "" : fmt::format(", with CUDA_VISIBLE_DEVICES='{}'", visible))}};
+  return {
+      {"gpu", Severity::kOk,
+       fmt::format(
+           "{} visible ({}){}.", Count(driver.gpus.size(), "GPU"), driver.gpus[0].name,
+           visible == nullptr ? "" : fmt::format(", with CUDA_VISIBLE_DEVICES='{}'", visible))}};
 }
 
 }  // namespace rollcall::doctor

@@ -13,9 +13,7 @@ constexpr size_t kTailLines = 20;
 
 }  // namespace
 
-std::string LineRelay::Draw() const {
-  return (terminal_ ? "\r\x1b[K" : "") + prefix_ + line_;
-}
+std::string LineRelay::Draw() const { return (terminal_ ? "\r\x1b[K" : "") + prefix_ + line_; }
 
 std::string LineRelay::Feed(std::string_view bytes) {
   std::string out;

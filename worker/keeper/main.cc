@@ -88,7 +88,8 @@ class Keeper {
 
  private:
   absl::Status Start(const std::vector<std::string>& command) {
-    SpawnOptions options{.command = command, .environment = CurrentEnvironment(), .parent_death_signal = SIGKILL};
+    SpawnOptions options{
+        .command = command, .environment = CurrentEnvironment(), .parent_death_signal = SIGKILL};
     if (label_.terminal) {
       ASSIGN_OR_RETURN(rank_, Spawn(options));
       foreground_ = tcgetpgrp(STDIN_FILENO);
@@ -123,7 +124,8 @@ class Keeper {
     rank_ = 0;
     KillDescendants();
     for (Stream& stream : streams_) {
-      while (Relay(stream)) {}
+      while (Relay(stream)) {
+      }
     }
 
     Ended end{.last_output = tail_.Text()};
@@ -142,7 +144,8 @@ class Keeper {
                                   {streams_[1].source.get(), POLLIN, 0}}};
     const bool holding = streams_[0].relay.Holding() || streams_[1].relay.Holding();
     poll(fds.data(), fds.size(), holding ? 50 : 1000);
-    while (signals_.Next()) {}
+    while (signals_.Next()) {
+    }
   }
 
   // Returns the rank's wait status once it has ended.
@@ -195,14 +198,16 @@ class Keeper {
     if (file.ok()) {
       log_ = std::make_unique<OutputQueue>(file->get(), 8 * kQueueBytes);
     } else {
-      streams_[1].queue.Write(fmt::format("{}rollcall: {}\n", label.prefix, Message(file.status())));
+      streams_[1].queue.Write(
+          fmt::format("{}rollcall: {}\n", label.prefix, Message(file.status())));
     }
   }
 
   // Says whether there was anything to read.
   bool Relay(Stream& stream) {
     std::array<char, 65536> block;
-    const ssize_t size = stream.source.valid() ? read(stream.source.get(), block.data(), block.size()) : 0;
+    const ssize_t size =
+        stream.source.valid() ? read(stream.source.get(), block.data(), block.size()) : 0;
     if (size <= 0) {
       if (size == 0 || (errno != EAGAIN && errno != EINTR)) stream.source.Reset();
       if (stream.relay.Holding() && Instant::Now() - stream.last_read > kLinePause) {

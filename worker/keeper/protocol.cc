@@ -14,7 +14,8 @@ namespace rollcall::keeper {
 void Send(int fd, const Packet& message) {
   std::vector<std::string> fields;
   if (const auto* label = std::get_if<Label>(&message)) {
-    fields = {"label", label->prefix, label->log_path, label->shown ? "1" : "0", label->terminal ? "1" : "0"};
+    fields = {"label", label->prefix, label->log_path, label->shown ? "1" : "0",
+              label->terminal ? "1" : "0"};
   } else if (const auto* signal = std::get_if<SendSignal>(&message)) {
     fields = {"signal", std::to_string(signal->signal)};
   } else if (const auto* started = std::get_if<Started>(&message)) {
@@ -37,10 +38,12 @@ std::optional<Packet> Receive(int fd) {
   std::vector<std::string_view> fields = Split({packet.data(), static_cast<size_t>(size)}, '\0');
   fields.resize(5);
   const auto number = [&](int i) { return static_cast<int>(ParseInteger(fields[i]).value_or(0)); };
-  if (fields[0] == "label") return Label{std::string(fields[1]), std::string(fields[2]), number(3) != 0, number(4) != 0};
+  if (fields[0] == "label")
+    return Label{std::string(fields[1]), std::string(fields[2]), number(3) != 0, number(4) != 0};
   if (fields[0] == "signal") return SendSignal{number(1)};
   if (fields[0] == "started") return Started{number(1)};
-  if (fields[0] == "ended") return Ended{number(1), number(2), number(3) != 0, std::string(fields[4])};
+  if (fields[0] == "ended")
+    return Ended{number(1), number(2), number(3) != 0, std::string(fields[4])};
   return Closed{};
 }
 

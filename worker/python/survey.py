@@ -44,7 +44,9 @@ def build_of(name: str, module: Any) -> tuple[str, str]:
     if name == "tensorflow":
         info = module.sysconfig.get_build_info()
         return info.get("cuda_version", ""), " ".join(info.get("cuda_compute_capabilities", []))
-    plugins = [major for major in ("13", "12") if importlib.util.find_spec(f"jax_cuda{major}_plugin")]
+    plugins = [
+        major for major in ("13", "12") if importlib.util.find_spec(f"jax_cuda{major}_plugin")
+    ]
     return "".join(plugins[:1]), ""
 
 

@@ -25,7 +25,8 @@ constexpr absl::Duration kSignalGrace = absl::Seconds(2);
 // A thread of its own serves the socket, so a rank that computes or hangs still obeys a fence.
 class AgentLink : public Link {
  public:
-  explicit AgentLink(Fd socket) : socket_(std::move(socket)), thread_(QuietThread([this] { Serve(); })) {}
+  explicit AgentLink(Fd socket)
+      : socket_(std::move(socket)), thread_(QuietThread([this] { Serve(); })) {}
 
   ~AgentLink() override {
     closing_ = true;
@@ -93,7 +94,8 @@ class AgentLink : public Link {
     const uint32_t id = ++last_request_;
     const std::string line = EncodeRequest(id, generation, request);
     if (line.size() > kMaxRankMessageBytes) {
-      return BadInput("the value of key '{:.100}' is too large, at {} bytes", request.key, request.value.size());
+      return BadInput("the value of key '{:.100}' is too large, at {} bytes", request.key,
+                      request.value.size());
     }
     unsent_ += line;
     Wake();
@@ -165,11 +167,13 @@ class AgentLink : public Link {
     if (size < 0 && errno == EAGAIN) return absl::OkStatus();
     if (size <= 0) return Failed("the agent has gone");
     received_.append(piece.data(), size);
-    for (size_t end = 0; (end = received_.find('\n')) != std::string::npos; received_.erase(0, end + 1)) {
+    for (size_t end = 0; (end = received_.find('\n')) != std::string::npos;
+         received_.erase(0, end + 1)) {
       ASSIGN_OR_RETURN(auto input, DecodeInput(std::string_view(received_).substr(0, end)));
       const std::lock_guard lock(mutex_);
       if (const auto* orders = std::get_if<Orders>(&input)) Obey(*orders);
-      if (auto* reply = std::get_if<Reply>(&input); reply != nullptr && reply->id == last_request_) {
+      if (auto* reply = std::get_if<Reply>(&input);
+          reply != nullptr && reply->id == last_request_) {
         reply_ = std::move(*reply);
       }
       changed_.notify_all();
@@ -178,7 +182,8 @@ class AgentLink : public Link {
   }
 
   void Obey(const Orders& orders) {
-    stack_wanted_ = stack_wanted_ || (standing_.generation > 0 && orders.stack_request != orders_.stack_request);
+    stack_wanted_ = stack_wanted_ ||
+                    (standing_.generation > 0 && orders.stack_request != orders_.stack_request);
     orders_ = orders;
     if (!orders.place) {
       ended_through_ = standing_.generation;

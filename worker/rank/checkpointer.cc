@@ -27,13 +27,15 @@ uint8_t FitnessFor(const std::string& folder) {
   if (folder.empty()) return 0;
   std::error_code ignored;
   std::filesystem::path path = std::filesystem::absolute(folder, ignored);
-  while (path.has_relative_path() && !std::filesystem::exists(path, ignored)) path = path.parent_path();
+  while (path.has_relative_path() && !std::filesystem::exists(path, ignored))
+    path = path.parent_path();
   if (!IsFolder(path) || access(path.c_str(), W_OK) != 0) return 0;
   return IsFolder(folder) ? 2 : 1;
 }
 
-absl::Status AppendTensors(const Checkpoint& from, const Manifest& manifest, const std::string& name,
-                           const std::vector<Tensor>& wanted, std::string& image) {
+absl::Status AppendTensors(const Checkpoint& from, const Manifest& manifest,
+                           const std::string& name, const std::vector<Tensor>& wanted,
+                           std::string& image) {
   const auto file = std::find_if(manifest.files.begin(), manifest.files.end(),
                                  [&](const Manifest::File& entry) { return entry.path == name; });
   if (file == manifest.files.end() || !manifest.step) return BadInput("no resident rank saved it");
@@ -48,12 +50,14 @@ absl::Status AppendTensors(const Checkpoint& from, const Manifest& manifest, con
                                     [&](const Tensor& other) { return other.name == tensor.name; });
     if (match == stored.end() || DescribeTensor(*match) != DescribeTensor(tensor)) {
       return BadInput("it is of another model: it has {} where this one has {}",
-                      match == stored.end() ? "nothing" : DescribeTensor(*match), DescribeTensor(tensor));
+                      match == stored.end() ? "nothing" : DescribeTensor(*match),
+                      DescribeTensor(tensor));
     }
     image.append(static_cast<const char*>(match->buffer.data), match->buffer.bytes());
   }
   if (stored.size() == wanted.size()) return absl::OkStatus();
-  return BadInput("it is of another model: its {} has {} tensors, not {}", name, stored.size(), wanted.size());
+  return BadInput("it is of another model: its {} has {} tensors, not {}", name, stored.size(),
+                  wanted.size());
 }
 
 absl::StatusOr<uint64_t> LoadOne(const Checkpoint& from, Replica& replica) {
@@ -73,7 +77,8 @@ absl::StatusOr<uint64_t> LoadOne(const Checkpoint& from, Replica& replica) {
 }
 
 // Takes the tensors' bytes off the front of `image`.
-checkpoint::Source FileOf(const char* name, const std::vector<Tensor>& tensors, std::string_view& image) {
+checkpoint::Source FileOf(const char* name, const std::vector<Tensor>& tensors,
+                          std::string_view& image) {
   size_t size = 0;
   for (const Tensor& tensor : tensors) size += tensor.buffer.bytes();
   const std::string_view data = std::exchange(image, image.substr(size)).substr(0, size);
@@ -97,7 +102,8 @@ absl::StatusOr<std::optional<uint64_t>> Checkpointer::Peek() const {
   ASSIGN_OR_RETURN(const std::vector<Checkpoint> checkpoints, checkpoint::List(folder_));
   if (checkpoints.empty()) return std::nullopt;
   for (const Checkpoint& checkpoint : checkpoints) {
-    if (const auto manifest = checkpoint.ReadManifest(); manifest.ok()) return manifest->step.value_or(0);
+    if (const auto manifest = checkpoint.ReadManifest(); manifest.ok())
+      return manifest->step.value_or(0);
   }
   return 0;
 }
@@ -113,8 +119,10 @@ absl::StatusOr<std::optional<uint64_t>> Checkpointer::Load(Replica& replica) {
       return *step;
     }
     if (absl::IsInvalidArgument(step.status()) || absl::IsFailedPrecondition(step.status())) {
-      return BadInput("cannot resume from {}: {}. It is untouched; give another checkpoint folder to start afresh",
-                      checkpoint.path, Message(step.status()));
+      return BadInput(
+          "cannot resume from {}: {}. It is untouched; give another checkpoint folder to start "
+          "afresh",
+          checkpoint.path, Message(step.status()));
     }
     // Starting afresh would in time prune a checkpoint that is only out of reach for now.
     if (!absl::IsDataLoss(step.status())) return step.status();
@@ -141,13 +149,14 @@ void Checkpointer::Wait() {
 
 void Checkpointer::Write(const State& state, uint64_t step) {
   std::string_view rest = image_;
-  const absl::StatusOr<Checkpoint> saved =
-      checkpoint::Save(folder_, {.step = step, .settings = state.settings},
-                       {FileOf(kModelFile, state.model, rest), FileOf(kOptimizerFile, state.optimizer, rest)});
+  const absl::StatusOr<Checkpoint> saved = checkpoint::Save(
+      folder_, {.step = step, .settings = state.settings},
+      {FileOf(kModelFile, state.model, rest), FileOf(kOptimizerFile, state.optimizer, rest)});
   absl::Status status = InContext(fmt::format("step {} was not saved", step), saved.status());
   if (saved.ok()) {
     NoteSaved(step);
-    status = InContext("old checkpoints stay", checkpoint::Prune(folder_, *saved, checkpoint::kCheckpointsKept));
+    status = InContext("old checkpoints stay",
+                       checkpoint::Prune(folder_, *saved, checkpoint::kCheckpointsKept));
   }
   if (!status.ok()) Say("warning: " + Message(status));
   link_.Report([&](Holdings& holdings) { holdings.save_error = Message(status); });

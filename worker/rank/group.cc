@@ -13,12 +13,17 @@ namespace {
 constexpr absl::Duration kNamePatience = absl::Seconds(20);
 constexpr std::chrono::milliseconds kNamePause(100);
 
-std::string ShapeOf(Buffer buffer) { return fmt::format("{} {}", buffer.count, NameOf(buffer.type)); }
+std::string ShapeOf(Buffer buffer) {
+  return fmt::format("{} {}", buffer.count, NameOf(buffer.type));
+}
 
 }  // namespace
 
 Group::Group(Place place, std::unique_ptr<Communicator> communicator, Link& link, Tracker& tracker)
-    : place_(std::move(place)), communicator_(std::move(communicator)), link_(link), tracker_(tracker) {
+    : place_(std::move(place)),
+      communicator_(std::move(communicator)),
+      link_(link),
+      tracker_(tracker) {
   link_.Guard(place_.generation, communicator_.get());
   tracker_.BeginGeneration(place_.generation);
 }
@@ -48,7 +53,8 @@ absl::Status Group::AgreeOnBackEnd(bool on_gpu) {
   if (place_.rank == 0) return SetKey("device", own);
   ASSIGN_OR_RETURN(const std::string leader, GetKey("device"));
   if (leader == own) return absl::OkStatus();
-  return BadInput("rank {} is on {} and rank 0 is on {}; a group cannot mix them", place_.rank, own, leader);
+  return BadInput("rank {} is on {} and rank 0 is on {}; a group cannot mix them", place_.rank, own,
+                  leader);
 }
 
 absl::Status Group::AllReduce(Buffer buffer, Reduction reduction) {
@@ -66,7 +72,8 @@ absl::Status Group::Broadcast(Buffer buffer, int root) {
 
 absl::Status Group::AllGather(Buffer buffer) {
   if (buffer.count % place_.world_size != 0) {
-    return BadInput("an all-gather of {} does not divide among {} ranks", ShapeOf(buffer), place_.world_size);
+    return BadInput("an all-gather of {} does not divide among {} ranks", ShapeOf(buffer),
+                    place_.world_size);
   }
   return Track("all-gather", ShapeOf(buffer), [&] { return communicator_->AllGather(buffer); });
 }

@@ -55,8 +55,12 @@ class ResidentJob : public Job {
   bool stopping() const override { return stopping_; }
   bool interrupted() const override { return link_->Ended(generation_); }
 
-  absl::Status AllReduce(Buffer buffer, Reduction reduction) override { return group().AllReduce(buffer, reduction); }
-  absl::Status Broadcast(Buffer buffer, int root) override { return group().Broadcast(buffer, root); }
+  absl::Status AllReduce(Buffer buffer, Reduction reduction) override {
+    return group().AllReduce(buffer, reduction);
+  }
+  absl::Status Broadcast(Buffer buffer, int root) override {
+    return group().Broadcast(buffer, root);
+  }
   absl::Status AllGather(Buffer buffer) override { return group().AllGather(buffer); }
   absl::Status Barrier() override { return group().Barrier(); }
   absl::Status CoordinatorBarrier() override { return group().CoordinatorBarrier(); }
@@ -64,7 +68,9 @@ class ResidentJob : public Job {
   absl::Status SetKey(const std::string& key, const std::string& value) override {
     return group().SetKey("user/" + key, value);
   }
-  absl::StatusOr<std::string> GetKey(const std::string& key) override { return group().GetKey("user/" + key); }
+  absl::StatusOr<std::string> GetKey(const std::string& key) override {
+    return group().GetKey("user/" + key);
+  }
 
   absl::StatusOr<std::string> NcclUniqueId() override {
     if (gpu_) return BadInput("a rank that joined with a GPU has used its generation's NCCL id");
@@ -121,13 +127,15 @@ class ResidentJob : public Job {
   }
 
   absl::StatusOr<std::optional<Place>> AwaitPlace() {
-    const Phase phase = BeginPhase("waiting for the group", gpu_ ? kNcclSetUpBudget : kGlooSetUpBudget);
+    const Phase phase =
+        BeginPhase("waiting for the group", gpu_ ? kNcclSetUpBudget : kGlooSetUpBudget);
     group_.reset();
     return link_->AwaitPlace(generation_);
   }
 
   absl::Duration StateBudget() const {
-    return kGlooSetUpBudget + absl::Seconds(static_cast<double>(replica_.bytes()) / kLeastBytesPerSecond);
+    return kGlooSetUpBudget +
+           absl::Seconds(static_cast<double>(replica_.bytes()) / kLeastBytesPerSecond);
   }
 
   absl::Status Attempt(const Place& place, const std::function<absl::Status()>& body) {
@@ -147,19 +155,24 @@ class ResidentJob : public Job {
     if (gpu_ && replica_.version.generation <= link_->DistrustThrough()) DropState();
     {
       const Phase phase = BeginPhase("connecting", gpu_ ? kNcclSetUpBudget : kGlooSetUpBudget);
-      ASSIGN_OR_RETURN(auto communicator, gpu_ ? MakeNcclCommunicator(*gpu_) : MakeGlooCommunicator());
+      ASSIGN_OR_RETURN(auto communicator,
+                       gpu_ ? MakeNcclCommunicator(*gpu_) : MakeGlooCommunicator());
       group_ = std::make_unique<Group>(place, std::move(communicator), *link_, tracker_);
       RETURN_IF_ERROR(group_->Connect(gpu_ != nullptr));
     }
     const Phase phase = BeginPhase("restoring", StateBudget());
-    const uint64_t cadence = SeededRandom(options_.checkpoint_dir.empty() ? 0 : options_.checkpoint_every,
-                                          options_.compare_every).Next();
+    const uint64_t cadence =
+        SeededRandom(options_.checkpoint_dir.empty() ? 0 : options_.checkpoint_every,
+                     options_.compare_every)
+            .Next();
     ASSIGN_OR_RETURN(restored_, RestoreGroup(*group_, replica_, checkpointer_, tracker_,
                                              replica_.Layout() ^ cadence, link_->StopRequested()));
     stopping_ = restored_.stop;
     tracker_.BeginSteps(step(), place.world_size);
     link_->Report([](Holdings& holdings) { holdings.has_state = true; });
-    link_->Report(generation_, [&](Standing& standing) { standing.restore = {restored_.origin, step()}; });
+    link_->Report(generation_, [&](Standing& standing) {
+      standing.restore = {restored_.origin, step()};
+    });
     return absl::OkStatus();
   }
 
@@ -229,7 +242,8 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Join(JobOptions options) {
     ASSIGN_OR_RETURN(page, ProgressPage::Open(Variable(kProgressPageVariable)));
     ASSIGN_OR_RETURN(link, rank::ConnectLink(socket));
   }
-  auto job = std::make_unique<rank::ResidentJob>(std::move(options), std::move(link), std::move(page));
+  auto job =
+      std::make_unique<rank::ResidentJob>(std::move(options), std::move(link), std::move(page));
   RETURN_IF_ERROR(job->OpenDevice());
   return job;
 }

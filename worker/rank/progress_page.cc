@@ -28,7 +28,8 @@ absl::StatusOr<std::unique_ptr<ProgressPage>> ProgressPage::Map(Fd fd) {
   static_assert(sizeof(Layout) <= kPageBytes);
   void* memory = mmap(nullptr, kPageBytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get(), 0);
   if (memory == MAP_FAILED) return SystemError("map a progress page");
-  return std::unique_ptr<ProgressPage>(new ProgressPage(std::move(fd), static_cast<Layout*>(memory)));
+  return std::unique_ptr<ProgressPage>(
+      new ProgressPage(std::move(fd), static_cast<Layout*>(memory)));
 }
 
 absl::StatusOr<std::unique_ptr<ProgressPage>> ProgressPage::Create() {
@@ -47,21 +48,26 @@ absl::StatusOr<std::unique_ptr<ProgressPage>> ProgressPage::Open(const std::stri
   ASSIGN_OR_RETURN(Fd fd, OpenFile(path, O_RDWR));
   ASSIGN_OR_RETURN(auto page, Map(std::move(fd)));
   if (page->layout_->format_version != kFormatVersion) {
-    return Failed("the agent's progress page has version {}, and this program writes version {}; "
-                  "build it against the same Rollcall", page->layout_->format_version, kFormatVersion);
+    return Failed(
+        "the agent's progress page has version {}, and this program writes version {}; "
+        "build it against the same Rollcall",
+        page->layout_->format_version, kFormatVersion);
   }
   return page;
 }
 
 ProgressPage::~ProgressPage() { munmap(layout_, kPageBytes); }
 
-std::string ProgressPage::Path() const { return fmt::format("/proc/{}/fd/{}", getpid(), fd_.get()); }
+std::string ProgressPage::Path() const {
+  return fmt::format("/proc/{}/fd/{}", getpid(), fd_.get());
+}
 
 void ProgressPage::Write(const Progress& progress) {
   const auto words = std::bit_cast<Words>(progress);
   const uint64_t writing = layout_->sequence.load(std::memory_order_relaxed) | 1;
   layout_->sequence.store(writing, std::memory_order_relaxed);
-  for (size_t i = 0; i < words.size(); ++i) layout_->words[i].store(words[i], std::memory_order_release);
+  for (size_t i = 0; i < words.size(); ++i)
+    layout_->words[i].store(words[i], std::memory_order_release);
   layout_->sequence.store(writing + 1, std::memory_order_release);
 }
 
@@ -69,7 +75,8 @@ std::optional<ProgressPage::Reading> ProgressPage::Read() const {
   for (int attempt = 0; attempt < 100; ++attempt) {
     const uint64_t before = layout_->sequence.load(std::memory_order_acquire);
     Words words;
-    for (size_t i = 0; i < words.size(); ++i) words[i] = layout_->words[i].load(std::memory_order_acquire);
+    for (size_t i = 0; i < words.size(); ++i)
+      words[i] = layout_->words[i].load(std::memory_order_acquire);
     if (before % 2 == 0 && layout_->sequence.load(std::memory_order_relaxed) == before) {
       return Reading{std::bit_cast<Progress>(words), before / 2};
     }

@@ -16,7 +16,8 @@ absl::StatusOr<Replica> Replica::Make(State state, Gpu* gpu) {
   for (const std::vector<Tensor>* part : {&state.model, &state.optimizer}) {
     std::set<std::string> names = {"__metadata__"};
     for (const Tensor& tensor : *part) {
-      if (!names.insert(tensor.name).second) return BadInput("the tensor name '{}' is taken", tensor.name);
+      if (!names.insert(tensor.name).second)
+        return BadInput("the tensor name '{}' is taken", tensor.name);
       if (std::accumulate(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies()) !=
           tensor.buffer.count) {
         return BadInput("tensor {} has a buffer of {} elements", checkpoint::DescribeTensor(tensor),

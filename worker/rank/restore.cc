@@ -25,9 +25,10 @@ static_assert(std::has_unique_object_representations_v<Offer>);
 // The lowest rank among those with the greatest key.
 template <typename Key>
 int Best(const std::vector<Offer>& offers, Key key) {
-  return static_cast<int>(std::max_element(offers.begin(), offers.end(),
-                                           [&](const Offer& a, const Offer& b) { return key(a) < key(b); }) -
-                          offers.begin());
+  return static_cast<int>(
+      std::max_element(offers.begin(), offers.end(),
+                       [&](const Offer& a, const Offer& b) { return key(a) < key(b); }) -
+      offers.begin());
 }
 
 // Makes this rank the first to have state, unless its checkpoints all turn out to be broken.
@@ -76,8 +77,9 @@ absl::StatusOr<Restored> RestoreGroup(Group& group, Replica& replica, Checkpoint
     own.saved_step = saved.value_or(0);
     ASSIGN_OR_RETURN(offers, group.Exchange("state offer", own));
     if (offers.front().layout != layout) {
-      return BadInput("rank {} and rank 0 differ in their model or settings; give every task the same command",
-                      group.place().rank);
+      return BadInput(
+          "rank {} and rank 0 differ in their model or settings; give every task the same command",
+          group.place().rank);
     }
     source = Best(offers, [](const Offer& offer) { return offer.version; });
     if (offers[source].version.generation != 0) break;
@@ -86,7 +88,8 @@ absl::StatusOr<Restored> RestoreGroup(Group& group, Replica& replica, Checkpoint
       return std::pair(offer.has_checkpoint, offer.has_checkpoint ? offer.checkpoint_step : 0);
     });
     const bool loading = !peeked || own.has_checkpoint;
-    tracker.PushPhase(loading ? "checkpoint" : "start-up", loading ? kCheckpointBudget : kInitializeBudget);
+    tracker.PushPhase(loading ? "checkpoint" : "start-up",
+                      loading ? kCheckpointBudget : kInitializeBudget);
     const Job::Phase phase([&] { tracker.PopPhase(); });
     if (!peeked) {
       ASSIGN_OR_RETURN(const std::optional<uint64_t> step, checkpointer.Peek());
@@ -98,7 +101,8 @@ absl::StatusOr<Restored> RestoreGroup(Group& group, Replica& replica, Checkpoint
   }
 
   const Offer& best = offers[source];
-  Restored restored{.origin = best.origin, .saver = Best(offers, [](const Offer& offer) { return offer.fitness; })};
+  Restored restored{.origin = best.origin,
+                    .saver = Best(offers, [](const Offer& offer) { return offer.fitness; })};
   bool alike = true;
   for (const Offer& offer : offers) {
     alike = alike && offer.version == best.version;

@@ -15,7 +15,8 @@ bool AllEqual(const std::vector<uint64_t>& values) {
   return std::adjacent_find(values.begin(), values.end(), std::not_equal_to()) == values.end();
 }
 
-std::vector<int> RanksOtherThan(std::optional<uint64_t> usual, const std::vector<uint64_t>& values) {
+std::vector<int> RanksOtherThan(std::optional<uint64_t> usual,
+                                const std::vector<uint64_t>& values) {
   std::vector<int> ranks;
   for (size_t rank = 0; usual && rank < values.size() && ranks.size() < kMostOddRanks; ++rank) {
     if (values[rank] != *usual) ranks.push_back(static_cast<int>(rank));
@@ -53,7 +54,8 @@ Tally CountAnswers(const std::vector<Answer>& answers, uint64_t step) {
   } else if (!std::isfinite(tally.mean_loss)) {
     const size_t bad = std::count(finite.begin(), finite.end(), 0);
     tally.failure = {Failure::Kind::kNotFinite,
-                     fmt::format("The loss is not finite at step {}, on {} of {} ranks", step, bad, answers.size())};
+                     fmt::format("The loss is not finite at step {}, on {} of {} ranks", step, bad,
+                                 answers.size())};
     // Unlike two digests, a finite and an infinite loss need no third to say which is wrong.
     if (2 * bad <= answers.size()) tally.failure->odd_ranks = RanksOtherThan(1, finite);
   }
@@ -62,7 +64,8 @@ Tally CountAnswers(const std::vector<Answer>& answers, uint64_t step) {
 
 std::optional<Failure> CompareDigests(const std::vector<uint64_t>& digests, uint64_t step) {
   if (AllEqual(digests)) return std::nullopt;
-  return Failure{Failure::Kind::kDiverged, fmt::format("The replicas' weights differ at step {}", step),
+  return Failure{Failure::Kind::kDiverged,
+                 fmt::format("The replicas' weights differ at step {}", step),
                  RanksOtherThan(Majority(digests), digests)};
 }
 

@@ -17,7 +17,8 @@ std::string Line(const char* kind, const json& body) {
 
 std::string Bytes(const json& object, const char* field) {
   std::string bytes;
-  if (!absl::Base64Unescape(object.value(field, ""), &bytes)) throw std::runtime_error("bad base64");
+  if (!absl::Base64Unescape(object.value(field, ""), &bytes))
+    throw std::runtime_error("bad base64");
   return bytes;
 }
 
@@ -43,13 +44,18 @@ Orders ReadOrders(const json& body) {
 }  // namespace
 
 std::string EncodeState(const Standing& standing, const Holdings& holdings) {
-  json state = {{"generation", standing.generation}, {"fenced", standing.fenced},
-                {"finished", standing.finished},     {"stopped", standing.stopped},
+  json state = {{"generation", standing.generation},
+                {"fenced", standing.fenced},
+                {"finished", standing.finished},
+                {"stopped", standing.stopped},
                 {"barriers_entered", standing.barriers_entered},
-                {"device", holdings.device},         {"has_state", holdings.has_state},
-                {"saved_step", holdings.saved_step}, {"save_error", holdings.save_error}};
+                {"device", holdings.device},
+                {"has_state", holdings.has_state},
+                {"saved_step", holdings.saved_step},
+                {"save_error", holdings.save_error}};
   if (const auto& failure = standing.failure) {
-    state["failure"] = {{"kind", failure->kind}, {"message", failure->message}, {"odd_ranks", failure->odd_ranks}};
+    state["failure"] = {
+        {"kind", failure->kind}, {"message", failure->message}, {"odd_ranks", failure->odd_ranks}};
   }
   if (const auto& restore = standing.restore) {
     state["restore"] = {{"source", restore->source}, {"step", restore->step}};
@@ -61,10 +67,18 @@ std::string EncodeRequest(uint32_t id, uint32_t generation, const Request& reque
   json body = {{"id", id}, {"generation", generation}};
   const std::string value = absl::Base64Escape(request.value);
   switch (request.operation) {
-    case Request::Operation::kSet: body["set"] = {{"key", request.key}, {"value", value}}; break;
-    case Request::Operation::kGet: body["get"]["key"] = request.key; break;
-    case Request::Operation::kPublishNcclId: body["publish_nccl_id"]["unique_id"]["id"] = value; break;
-    case Request::Operation::kFetchNcclId: body["fetch_nccl_id"] = json::object(); break;
+    case Request::Operation::kSet:
+      body["set"] = {{"key", request.key}, {"value", value}};
+      break;
+    case Request::Operation::kGet:
+      body["get"]["key"] = request.key;
+      break;
+    case Request::Operation::kPublishNcclId:
+      body["publish_nccl_id"]["unique_id"]["id"] = value;
+      break;
+    case Request::Operation::kFetchNcclId:
+      body["fetch_nccl_id"] = json::object();
+      break;
   }
   return Line("request", body);
 }

@@ -19,8 +19,8 @@ struct Patches {
   }
 };
 
-ROLLCALL_VECTOR_CLONES void Filter(const Patches& patches, const float* __restrict weights, float bias,
-                                   float* __restrict map) {
+ROLLCALL_VECTOR_CLONES void Filter(const Patches& patches, const float* __restrict weights,
+                                   float bias, float* __restrict map) {
   for (size_t i = 0; i < kMapSize; ++i) {
     float sum = bias;
     for (size_t tap = 0; tap < kTaps; ++tap) sum += weights[tap] * patches.taps[tap][i];
@@ -29,8 +29,9 @@ ROLLCALL_VECTOR_CLONES void Filter(const Patches& patches, const float* __restri
 }
 
 // The sums are named one by one because the compiler keeps only scalars in vector registers.
-ROLLCALL_VECTOR_CLONES void Correlate(const Patches& patches, const float* map, const float* gradients,
-                                      float* weight_shares, float& bias_share) {
+ROLLCALL_VECTOR_CLONES void Correlate(const Patches& patches, const float* map,
+                                      const float* gradients, float* weight_shares,
+                                      float& bias_share) {
   float s0 = 0, s1 = 0, s2 = 0, s3 = 0, s4 = 0, s5 = 0, s6 = 0, s7 = 0, s8 = 0, total = 0;
 #pragma omp simd reduction(+ : s0, s1, s2, s3, s4, s5, s6, s7, s8, total)
   for (size_t i = 0; i < kMapSize; ++i) {
@@ -59,7 +60,8 @@ void RunOnCpu(const Convolve& kernel) {
   for (size_t map = 0; map < kernel.samples * kernel.filters; ++map) {
     const size_t filter = map % kernel.filters;
     if (filter == 0) patches.Fill(kernel.images + map / kernel.filters * kPixels);
-    Filter(patches, kernel.weights + filter * kTaps, kernel.biases[filter], kernel.maps + map * kMapSize);
+    Filter(patches, kernel.weights + filter * kTaps, kernel.biases[filter],
+           kernel.maps + map * kMapSize);
   }
 }
 

@@ -61,9 +61,9 @@ class CpuDevice : public Device {
 
   static absl::Status Perform(const Product& p) {
     const auto size = [](size_t value) { return static_cast<dnnl_dim_t>(value); };
-    const dnnl_status_t status =
-        dnnl_sgemm(p.a_transposed ? 'T' : 'N', p.b_transposed ? 'T' : 'N', size(p.m), size(p.n), size(p.k), 1,
-                   p.a, size(p.a_stride()), p.b, size(p.b_stride()), 0, p.c, size(p.n));
+    const dnnl_status_t status = dnnl_sgemm(
+        p.a_transposed ? 'T' : 'N', p.b_transposed ? 'T' : 'N', size(p.m), size(p.n), size(p.k), 1,
+        p.a, size(p.a_stride()), p.b, size(p.b_stride()), 0, p.c, size(p.n));
     if (status == dnnl_success) return absl::OkStatus();
     return Failed("oneDNN's matrix product failed with status {}", static_cast<int>(status));
   }

@@ -1,13 +1,12 @@
 #include "worker/train/dataset.h"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "common/random.h"
-#include <fmt/format.h>
-
 #include "common/status.h"
 #include "worker/train/idx.h"
 #include "worker/train/kernels.h"
@@ -20,14 +19,15 @@ constexpr uint64_t kFirstShuffleStream = 1;
 
 absl::Status WithRemedy(const absl::Status& status) {
   if (status.ok()) return status;
-  return BadInput("{}. Get the data with 'apt-get install dataset-fashion-mnist', or give --data a folder "
-                  "with the four IDX files of MNIST or Fashion-MNIST; --data synthetic needs none",
-                  Message(status));
+  return BadInput(
+      "{}. Get the data with 'apt-get install dataset-fashion-mnist', or give --data a folder "
+      "with the four IDX files of MNIST or Fashion-MNIST; --data synthetic needs none",
+      Message(status));
 }
 
 absl::StatusOr<std::string> PathOf(const std::string& folder, Part part, bool images) {
-  const std::string stem = fmt::format("{}/{}-{}", folder, part == Part::kTraining ? "train" : "t10k",
-                                       images ? "images" : "labels");
+  const std::string stem = fmt::format(
+      "{}/{}-{}", folder, part == Part::kTraining ? "train" : "t10k", images ? "images" : "labels");
   // Some unpackers leave a dot where the dash was.
   for (const char* form : {"{}-idx{}-ubyte", "{}.idx{}-ubyte", "{}-idx{}-ubyte.gz"}) {
     std::string path = fmt::format(fmt::runtime(form), stem, images ? 3 : 1);
@@ -43,13 +43,17 @@ class IdxDataset : public Dataset {
     ASSIGN_OR_RETURN(const std::string labels, PathOf(folder, part, false));
     ASSIGN_OR_RETURN(images_, ReadIdx(images));
     ASSIGN_OR_RETURN(labels_, ReadIdx(labels));
-    if (images_.values.empty() || images_.sizes != std::vector{images_.values.size() / kPixels, kSide, kSide}) {
-      return BadInput("{} holds {} values, and not images of 28x28", images, fmt::join(images_.sizes, "x"));
+    if (images_.values.empty() ||
+        images_.sizes != std::vector{images_.values.size() / kPixels, kSide, kSide}) {
+      return BadInput("{} holds {} values, and not images of 28x28", images,
+                      fmt::join(images_.sizes, "x"));
     }
     if (labels_.sizes != std::vector{images_.sizes[0]}) {
-      return BadInput("{} has {} labels for {} images", labels, fmt::join(labels_.sizes, "x"), images_.sizes[0]);
+      return BadInput("{} has {} labels for {} images", labels, fmt::join(labels_.sizes, "x"),
+                      images_.sizes[0]);
     }
-    if (std::any_of(labels_.values.begin(), labels_.values.end(), [](uint8_t label) { return label >= kClasses; })) {
+    if (std::any_of(labels_.values.begin(), labels_.values.end(),
+                    [](uint8_t label) { return label >= kClasses; })) {
       return BadInput("{} has a label that is not from 0 to 9", labels);
     }
     return absl::OkStatus();
@@ -106,7 +110,8 @@ absl::StatusOr<std::unique_ptr<Dataset>> Dataset::Load(const std::string& source
 absl::Status Dataset::Find(const std::string& source) {
   if (source == kSyntheticData) return absl::OkStatus();
   for (const Part part : {Part::kTraining, Part::kTest}) {
-    for (const bool images : {true, false}) RETURN_IF_ERROR(WithRemedy(PathOf(source, part, images).status()));
+    for (const bool images : {true, false})
+      RETURN_IF_ERROR(WithRemedy(PathOf(source, part, images).status()));
   }
   return absl::OkStatus();
 }
@@ -115,7 +120,8 @@ size_t SampleOrder::At(uint64_t position) {
   if (const uint64_t epoch = position / order_.size(); std::exchange(epoch_, epoch) != epoch) {
     SeededRandom random(seed_, kFirstShuffleStream + epoch);
     std::iota(order_.begin(), order_.end(), 0);
-    for (size_t i = order_.size() - 1; i > 0; --i) std::swap(order_[i], order_[random.Below(i + 1)]);
+    for (size_t i = order_.size() - 1; i > 0; --i)
+      std::swap(order_[i], order_[random.Below(i + 1)]);
   }
   return order_[position % order_.size()];
 }

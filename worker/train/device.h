@@ -28,7 +28,8 @@ struct Product {
   size_t b_stride() const { return b_transposed ? k : n; }
 };
 
-using Operation = std::variant<Product, Convolve, ConvolveBackward, AddBias, ReluBackward, SumRows, SoftmaxLoss, Update>;
+using Operation = std::variant<Product, Convolve, ConvolveBackward, AddBias, ReluBackward, SumRows,
+                               SoftmaxLoss, Update>;
 
 class Device {
  public:

@@ -9,7 +9,8 @@
 extern "C" const char rollcall_kernel_image[];
 asm(".pushsection .rodata\n"
     ".balign 16\n"
-    "rollcall_kernel_image: .incbin \"" KERNEL_IMAGE "\"\n"
+    "rollcall_kernel_image: .incbin \"" KERNEL_IMAGE
+    "\"\n"
     ".popsection");
 
 namespace rollcall::train {
@@ -23,7 +24,8 @@ struct Cublas {
   ROLLCALL_IMPORT(cublasGetStatusString);
 
   absl::Status Check(cublasStatus_t status) const {
-    return status == CUBLAS_STATUS_SUCCESS ? absl::OkStatus() : Failed("cuBLAS: {}", cublasGetStatusString(status));
+    return status == CUBLAS_STATUS_SUCCESS ? absl::OkStatus()
+                                           : Failed("cuBLAS: {}", cublasGetStatusString(status));
   }
 };
 
@@ -63,10 +65,10 @@ class GpuDevice : public Device {
     const float one = 1;
     const float zero = 0;
     const auto size = [](size_t value) { return static_cast<int>(value); };
-    return cublas_.Check(cublas_.cublasSgemm(
-        handle_, p.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N, p.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-        size(p.n), size(p.m), size(p.k), &one, p.b, size(p.b_stride()), p.a, size(p.a_stride()), &zero, p.c,
-        size(p.n)));
+    return cublas_.Check(cublas_.cublasSgemm(handle_, p.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+                                             p.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N, size(p.n),
+                                             size(p.m), size(p.k), &one, p.b, size(p.b_stride()),
+                                             p.a, size(p.a_stride()), &zero, p.c, size(p.n)));
   }
 
   const std::unique_ptr<Gpu> gpu_;
@@ -81,7 +83,8 @@ absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(int ordinal) {
   RETURN_IF_ERROR(gpu->LoadKernels(rollcall_kernel_image));
   // The job needs NCCL next, and --device auto must know now whether it can have it.
   RETURN_IF_ERROR(SharedLibrary::Open("libnccl.so.2").status());
-  ASSIGN_OR_RETURN(const Cublas* cublas, LoadApi<Cublas>(fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR)));
+  ASSIGN_OR_RETURN(const Cublas* cublas,
+                   LoadApi<Cublas>(fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR)));
   cublasHandle_t handle = nullptr;
   RETURN_IF_ERROR(cublas->Check(cublas->cublasCreate(&handle)));
   return std::make_unique<GpuDevice>(std::move(gpu), *cublas, handle);

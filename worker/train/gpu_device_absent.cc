@@ -4,6 +4,8 @@
 namespace rollcall::train {
 
 // In this build, opening a GPU always fails, and says why.
-absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(int ordinal) { return Gpu::Open(ordinal).status(); }
+absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(int ordinal) {
+  return Gpu::Open(ordinal).status();
+}
 
 }  // namespace rollcall::train

@@ -20,10 +20,12 @@ constexpr size_t kMostExpansion = 1032;
 
 // Huge pages save most of the page faults, which a replaced rank would wait for.
 absl::StatusOr<std::shared_ptr<char>> AllocatePages(size_t bytes) {
-  void* memory = mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* memory =
+      mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return SystemError("allocate", fmt::format("{} bytes", bytes));
   madvise(memory, bytes, MADV_HUGEPAGE);
-  return std::shared_ptr<char>(static_cast<char*>(memory), [bytes](char* pages) { munmap(pages, bytes + 1); });
+  return std::shared_ptr<char>(static_cast<char*>(memory),
+                               [bytes](char* pages) { munmap(pages, bytes + 1); });
 }
 
 uint32_t WordAt(std::string_view bytes, size_t offset) {
@@ -33,14 +35,16 @@ uint32_t WordAt(std::string_view bytes, size_t offset) {
 }
 
 absl::StatusOr<Idx> ParsePlain(std::string_view bytes) {
-  if (bytes.size() < 4 || !bytes.starts_with(kIdxMagic)) return BadInput("it is not an IDX file of bytes");
+  if (bytes.size() < 4 || !bytes.starts_with(kIdxMagic))
+    return BadInput("it is not an IDX file of bytes");
   const size_t header = 4 + 4 * size_t{static_cast<uint8_t>(bytes[3])};
   if (bytes.size() < header) return BadInput("it is short: it ends inside its header");
   Idx idx{.values = bytes.substr(header)};
   size_t count = 1;
   for (size_t offset = 4; offset < header; offset += 4) {
     idx.sizes.push_back(be32toh(WordAt(bytes, offset)));
-    if (__builtin_mul_overflow(count, idx.sizes.back(), &count)) return BadInput("its header is corrupt");
+    if (__builtin_mul_overflow(count, idx.sizes.back(), &count))
+      return BadInput("its header is corrupt");
   }
   if (count != idx.values.size()) {
     return BadInput("it is {}: its header promises {} values, and it has {}",
@@ -56,8 +60,8 @@ absl::StatusOr<Idx> ParseGzipped(std::string_view bytes) {
   ASSIGN_OR_RETURN(const std::shared_ptr<char> plain, AllocatePages(size));
   const std::unique_ptr<libdeflate_decompressor, void (*)(libdeflate_decompressor*)> decompressor(
       libdeflate_alloc_decompressor(), libdeflate_free_decompressor);
-  if (libdeflate_gzip_decompress(decompressor.get(), bytes.data(), bytes.size(), plain.get(), size, nullptr) !=
-      LIBDEFLATE_SUCCESS) {
+  if (libdeflate_gzip_decompress(decompressor.get(), bytes.data(), bytes.size(), plain.get(), size,
+                                 nullptr) != LIBDEFLATE_SUCCESS) {
     return broken;
   }
   ASSIGN_OR_RETURN(Idx idx, ParsePlain({plain.get(), size}));

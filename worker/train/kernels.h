@@ -41,7 +41,8 @@ struct Convolve {
     const size_t filter = i / kMapSize % filters;
     const float* image = images + i / kMapSize / filters * kPixels;
     float sum = biases[filter];
-    for (size_t tap = 0; tap < kTaps; ++tap) sum += weights[filter * kTaps + tap] * image[PixelAt(i % kMapSize, tap)];
+    for (size_t tap = 0; tap < kTaps; ++tap)
+      sum += weights[filter * kTaps + tap] * image[PixelAt(i % kMapSize, tap)];
     maps[i] = sum < 0 ? 0 : sum;
   }
 };
@@ -66,7 +67,8 @@ struct ConvolveBackward {
     float sum = 0;
     for (size_t position = 0; position < kMapSize; ++position) {
       const size_t at = map * kMapSize + position;
-      if (maps[at] > 0) sum += map_gradients[at] * (tap == kTaps ? 1 : image[PixelAt(position, tap)]);
+      if (maps[at] > 0)
+        sum += map_gradients[at] * (tap == kTaps ? 1 : image[PixelAt(position, tap)]);
     }
     (tap == kTaps ? bias_shares[map] : weight_shares[map * kTaps + tap]) = sum;
   }
@@ -92,7 +94,9 @@ struct ReluBackward {
   float* gradients;
 
   ROLLCALL_ANYWHERE size_t size() const { return count; }
-  ROLLCALL_ANYWHERE void operator()(size_t i) const { gradients[i] = outputs[i] > 0 ? gradients[i] : 0; }
+  ROLLCALL_ANYWHERE void operator()(size_t i) const {
+    gradients[i] = outputs[i] > 0 ? gradients[i] : 0;
+  }
 };
 
 struct SumRows {

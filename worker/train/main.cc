@@ -6,26 +6,29 @@ namespace rollcall::train {
 namespace {
 
 Usage TrainerUsage() {
-  return {.name = "rollcall-train",
-          .summary = "Trains a small convolutional network, as a rank of a Rollcall job or by itself.",
-          .flags = {{"data", "DIR", "A folder of IDX files, or 'synthetic' (Debian's Fashion-MNIST)"},
-                    {"steps", "N", "The step to end at (one epoch)"},
-                    {"batch", "N", "Samples a step for each rank of the full group (64)"},
-                    {"lr", "X", "Learning rate (0.05)"},
-                    {"momentum", "X", "Momentum (0.9)"},
-                    {"seed", "N", "Seed of the weights and the sample order (1)"},
-                    {"filters", "N", "Convolution filters (32)"},
-                    {"hidden", "N", "Hidden units (128)"},
-                    {"device", "auto|cpu|cuda", "Where to train; cuda never falls back (auto)"},
-                    {"trace", "FILE", "Append a JSON line for each step, and one with the result"},
-                    {"checkpoint-dir", "DIR", "Save here, and resume from the newest whole checkpoint"},
-                    {"checkpoint-every", "N", "Steps between checkpoints (100)"}},
-          .examples = "rollcall run --workers 2 -- rollcall-train --checkpoint-dir checkpoints\n"
-                      "rollcall run -- rollcall-train --data synthetic --steps 10000"};
+  return {
+      .name = "rollcall-train",
+      .summary = "Trains a small convolutional network, as a rank of a Rollcall job or by itself.",
+      .flags = {{"data", "DIR", "A folder of IDX files, or 'synthetic' (Debian's Fashion-MNIST)"},
+                {"steps", "N", "The step to end at (one epoch)"},
+                {"batch", "N", "Samples a step for each rank of the full group (64)"},
+                {"lr", "X", "Learning rate (0.05)"},
+                {"momentum", "X", "Momentum (0.9)"},
+                {"seed", "N", "Seed of the weights and the sample order (1)"},
+                {"filters", "N", "Convolution filters (32)"},
+                {"hidden", "N", "Hidden units (128)"},
+                {"device", "auto|cpu|cuda", "Where to train; cuda never falls back (auto)"},
+                {"trace", "FILE", "Append a JSON line for each step, and one with the result"},
+                {"checkpoint-dir", "DIR", "Save here, and resume from the newest whole checkpoint"},
+                {"checkpoint-every", "N", "Steps between checkpoints (100)"}},
+      .examples =
+          "rollcall run --workers 2 -- rollcall-train --checkpoint-dir checkpoints\n"
+          "rollcall run -- rollcall-train --data synthetic --steps 10000"};
 }
 
 absl::StatusOr<int> Main(std::vector<std::string> words) {
-  ASSIGN_OR_RETURN(std::optional<Arguments> parsed, ParseArguments(TrainerUsage(), std::move(words)));
+  ASSIGN_OR_RETURN(std::optional<Arguments> parsed,
+                   ParseArguments(TrainerUsage(), std::move(words)));
   if (!parsed) return kExitDone;
   Arguments& flags = *parsed;
   Options options;
@@ -40,7 +43,8 @@ absl::StatusOr<int> Main(std::vector<std::string> words) {
   options.device = flags.Choice("device", {"auto", "cpu", "cuda"}).value_or(options.device);
   options.trace = flags.Text("trace");
   options.job.checkpoint_dir = flags.Text("checkpoint-dir");
-  options.job.checkpoint_every = flags.Integer("checkpoint-every", 1, INT32_MAX).value_or(options.job.checkpoint_every);
+  options.job.checkpoint_every =
+      flags.Integer("checkpoint-every", 1, INT32_MAX).value_or(options.job.checkpoint_every);
   if (flags.Has("checkpoint-every") && options.job.checkpoint_dir.empty()) {
     flags.Refuse("checkpoint-every", "it needs --checkpoint-dir");
   }

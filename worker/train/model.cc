@@ -14,8 +14,12 @@ constexpr size_t kPiece = 1 << 14;
 
 Model::Model(Device& device, ModelShape shape) : device_(&device) {
   const auto add = [&](int index, size_t inputs, size_t outputs) {
-    layers_.push_back({index, {static_cast<int64_t>(outputs), static_cast<int64_t>(inputs)}, inputs, outputs,
-                       count_, count_ + inputs * outputs});
+    layers_.push_back({index,
+                       {static_cast<int64_t>(outputs), static_cast<int64_t>(inputs)},
+                       inputs,
+                       outputs,
+                       count_,
+                       count_ + inputs * outputs});
     count_ += (inputs + 1) * outputs;
   };
   add(0, kTaps, shape.filters);
@@ -58,10 +62,17 @@ absl::Status Model::Reserve(size_t samples) {
   if (samples <= capacity_) return absl::OkStatus();
   const size_t filters = layers_[0].outputs;
   const Layer& dense = layers_[1];
-  for (const auto& [array, width] : std::initializer_list<std::pair<Device::Array*, size_t>>{
-           {&images_, kPixels}, {&labels_, 1}, {&maps_, dense.inputs}, {&hidden_, dense.outputs},
-           {&logits_, kClasses}, {&scores_, 2}, {&map_gradients_, dense.inputs},
-           {&hidden_gradients_, dense.outputs}, {&weight_shares_, filters * kTaps}, {&bias_shares_, filters}}) {
+  for (const auto& [array, width] :
+       std::initializer_list<std::pair<Device::Array*, size_t>>{{&images_, kPixels},
+                                                                {&labels_, 1},
+                                                                {&maps_, dense.inputs},
+                                                                {&hidden_, dense.outputs},
+                                                                {&logits_, kClasses},
+                                                                {&scores_, 2},
+                                                                {&map_gradients_, dense.inputs},
+                                                                {&hidden_gradients_, dense.outputs},
+                                                                {&weight_shares_, filters * kTaps},
+                                                                {&bias_shares_, filters}}) {
     array->reset();
     ASSIGN_OR_RETURN(*array, device_->Allocate(samples * width));
   }
@@ -74,13 +85,15 @@ absl::Status Model::Run(std::initializer_list<Operation> operations) {
   return absl::OkStatus();
 }
 
-absl::Status Model::DenseForward(const Layer& layer, const float* inputs, float* outputs, bool relu) {
-  return Run({Product{samples_, layer.outputs, layer.inputs, inputs, false, weights_.get() + layer.weights, true, outputs},
+absl::Status Model::DenseForward(const Layer& layer, const float* inputs, float* outputs,
+                                 bool relu) {
+  return Run({Product{samples_, layer.outputs, layer.inputs, inputs, false,
+                      weights_.get() + layer.weights, true, outputs},
               AddBias{samples_, layer.outputs, relu, weights_.get() + layer.biases, outputs}});
 }
 
-absl::Status Model::DenseBackward(const Layer& layer, const float* inputs, const float* output_gradients,
-                                  float* input_gradients) {
+absl::Status Model::DenseBackward(const Layer& layer, const float* inputs,
+                                  const float* output_gradients, float* input_gradients) {
   return Run({Product{layer.outputs, layer.inputs, samples_, output_gradients, true, inputs, false,
                       gradients_.get() + layer.weights},
               SumRows{samples_, layer.outputs, output_gradients, gradients_.get() + layer.biases},
@@ -95,8 +108,9 @@ absl::StatusOr<Score> Model::Forward(const Batch& batch, float scale) {
   RETURN_IF_ERROR(device_->Upload(images_.get(), batch.images));
   RETURN_IF_ERROR(device_->Upload(labels_.get(), batch.labels));
   const Layer& convolution = layers_[0];
-  RETURN_IF_ERROR(Run({Convolve{samples_, convolution.outputs, images_.get(), weights_.get() + convolution.weights,
-                                weights_.get() + convolution.biases, maps_.get()}}));
+  RETURN_IF_ERROR(Run(
+      {Convolve{samples_, convolution.outputs, images_.get(), weights_.get() + convolution.weights,
+                weights_.get() + convolution.biases, maps_.get()}}));
   RETURN_IF_ERROR(DenseForward(layers_[1], maps_.get(), hidden_.get(), true));
   RETURN_IF_ERROR(DenseForward(layers_[2], hidden_.get(), logits_.get(), false));
   RETURN_IF_ERROR(Run({SoftmaxLoss{samples_, scale, labels_.get(), logits_.get(), scores_.get()}}));
@@ -113,14 +127,18 @@ absl::StatusOr<Score> Model::Forward(const Batch& batch, float scale) {
 
 absl::Status Model::Backward() {
   RETURN_IF_ERROR(DenseBackward(layers_[2], hidden_.get(), logits_.get(), hidden_gradients_.get()));
-  RETURN_IF_ERROR(Run({ReluBackward{samples_ * layers_[1].outputs, hidden_.get(), hidden_gradients_.get()}}));
-  RETURN_IF_ERROR(DenseBackward(layers_[1], maps_.get(), hidden_gradients_.get(), map_gradients_.get()));
+  RETURN_IF_ERROR(
+      Run({ReluBackward{samples_ * layers_[1].outputs, hidden_.get(), hidden_gradients_.get()}}));
+  RETURN_IF_ERROR(
+      DenseBackward(layers_[1], maps_.get(), hidden_gradients_.get(), map_gradients_.get()));
   const Layer& convolution = layers_[0];
   const size_t filters = convolution.outputs;
-  return Run({ConvolveBackward{samples_, filters, images_.get(), maps_.get(), map_gradients_.get(),
-                               weight_shares_.get(), bias_shares_.get()},
-              SumRows{samples_, filters * kTaps, weight_shares_.get(), gradients_.get() + convolution.weights},
-              SumRows{samples_, filters, bias_shares_.get(), gradients_.get() + convolution.biases}});
+  return Run(
+      {ConvolveBackward{samples_, filters, images_.get(), maps_.get(), map_gradients_.get(),
+                        weight_shares_.get(), bias_shares_.get()},
+       SumRows{samples_, filters * kTaps, weight_shares_.get(),
+               gradients_.get() + convolution.weights},
+       SumRows{samples_, filters, bias_shares_.get(), gradients_.get() + convolution.biases}});
 }
 
 absl::Status Model::Step(float rate, float momentum) {
@@ -133,7 +151,8 @@ std::vector<Tensor> Model::Tensors(Buffer whole) const {
   for (const Layer& layer : layers_) {
     tensors.push_back({fmt::format("{}.weight", layer.index), layer.shape,
                        BufferOf(base + layer.weights, layer.inputs * layer.outputs, whole.memory)});
-    tensors.push_back({fmt::format("{}.bias", layer.index), {layer.shape[0]},
+    tensors.push_back({fmt::format("{}.bias", layer.index),
+                       {layer.shape[0]},
                        BufferOf(base + layer.biases, layer.outputs, whole.memory)});
   }
   return tensors;

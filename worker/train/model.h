@@ -56,7 +56,9 @@ class Model {
   };
 
   Model(Device& device, ModelShape shape);
-  Buffer Whole(const Device::Array& array) const { return BufferOf(array.get(), count_, device_->memory()); }
+  Buffer Whole(const Device::Array& array) const {
+    return BufferOf(array.get(), count_, device_->memory());
+  }
   absl::Status Reserve(size_t samples);
   absl::Status Run(std::initializer_list<Operation> operations);
   absl::Status DenseForward(const Layer& layer, const float* inputs, float* outputs, bool relu);

@@ -37,20 +37,22 @@ void Reporter::Step(const Job& job, uint64_t steps, double loss) {
   const std::string text = fmt::format("step {}/{}  loss {:.4f}", job.step(), steps, loss);
   if (!terminal_) return Say(text);
   if (job.rank() != 0) return;
-  Print(fmt::format("\r[{:<{}}] {}{}", std::string(job.step() * kBarWidth / steps, '#'), kBarWidth, text,
-                    last ? "\n" : ""));
+  Print(fmt::format("\r[{:<{}}] {}{}", std::string(job.step() * kBarWidth / steps, '#'), kBarWidth,
+                    text, last ? "\n" : ""));
   bar_shown_ = !last;
 }
 
 void Reporter::Result(const Job& job, double accuracy, const std::string& weights_sha256) {
   if (std::exchange(result_given_, true)) return;
-  Trace(fmt::format(R"({{"rank": {}, "steps": {}, "test_accuracy": {}, "weights_sha256": "{}"}})", job.rank(),
-                    job.step(), accuracy, weights_sha256));
-  Say(fmt::format("done: {} steps, test accuracy {:.2f}%, weights_sha256 {}", job.step(), 100 * accuracy,
-                  weights_sha256));
+  Trace(fmt::format(R"({{"rank": {}, "steps": {}, "test_accuracy": {}, "weights_sha256": "{}"}})",
+                    job.rank(), job.step(), accuracy, weights_sha256));
+  Say(fmt::format("done: {} steps, test accuracy {:.2f}%, weights_sha256 {}", job.step(),
+                  100 * accuracy, weights_sha256));
 }
 
-void Reporter::Say(const std::string& line) { Print((std::exchange(bar_shown_, false) ? "\n" : "") + line + "\n"); }
+void Reporter::Say(const std::string& line) {
+  Print((std::exchange(bar_shown_, false) ? "\n" : "") + line + "\n");
+}
 
 // One write to a line, so that ranks can share the file.
 void Reporter::Trace(const std::string& line) {

@@ -37,17 +37,25 @@ absl::StatusOr<std::unique_ptr<Device>> ChooseDevice(Options& options, Reporter&
 
 class Trainer {
  public:
-  Trainer(const Options& options, Job& job, Model& model, Reporter& reporter, PendingData training, PendingData test)
-      : options_(options), job_(job), model_(model), reporter_(reporter), training_(std::move(training)), test_(std::move(test)) {}
+  Trainer(const Options& options, Job& job, Model& model, Reporter& reporter, PendingData training,
+          PendingData test)
+      : options_(options),
+        job_(job),
+        model_(model),
+        reporter_(reporter),
+        training_(std::move(training)),
+        test_(std::move(test)) {}
 
   absl::Status RunGeneration() {
     ASSIGN_OR_RETURN(const Dataset* data, Await(training_));
     const uint64_t global_batch = options_.batch * job_.full_world_size();
-    const uint64_t steps = options_.steps.value_or(std::max<uint64_t>(data->size() / global_batch, 1));
+    const uint64_t steps =
+        options_.steps.value_or(std::max<uint64_t>(data->size() / global_batch, 1));
     SampleOrder order(options_.seed, data->size());
     while (job_.step() < steps && !job_.stopping()) {
       // A broken test set should end the job now, and not after the last step.
-      if (test_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) RETURN_IF_ERROR(test_.get().status());
+      if (test_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+        RETURN_IF_ERROR(test_.get().status());
       ASSIGN_OR_RETURN(const double loss, Step(*data, order, global_batch));
       reporter_.Step(job_, steps, loss);
     }
@@ -69,7 +77,8 @@ class Trainer {
     for (uint64_t i = begin; i < std::max(end, begin + 1); ++i) {
       data.Append(order.At(job_.step() * global_batch + i), batch_);
     }
-    ASSIGN_OR_RETURN(const Score score, model_.Forward(batch_, weight / static_cast<float>(global_batch)));
+    ASSIGN_OR_RETURN(const Score score,
+                     model_.Forward(batch_, weight / static_cast<float>(global_batch)));
     RETURN_IF_ERROR(model_.Backward());
     RETURN_IF_ERROR(job_.AllReduce(model_.gradients()));
     return job_.Commit(weight * score.loss_sum, end - begin,
@@ -80,7 +89,8 @@ class Trainer {
     ASSIGN_OR_RETURN(const Dataset* data, Await(test_));
     const Job::Phase phase = job_.BeginPhase("evaluation", kEvaluationBudget);
     int64_t correct = 0;
-    for (auto [next, end] = ShareOf(data->size(), job_.rank(), job_.world_size()); next < end && !job_.interrupted();) {
+    for (auto [next, end] = ShareOf(data->size(), job_.rank(), job_.world_size());
+         next < end && !job_.interrupted();) {
       Clear();
       while (next < end && batch_.labels.size() < options_.batch) data->Append(next++, batch_);
       ASSIGN_OR_RETURN(const Score score, model_.Forward(batch_, 0));
@@ -88,7 +98,8 @@ class Trainer {
     }
     ASSIGN_OR_RETURN(const std::string digest, model_.WeightsSha256());
     RETURN_IF_ERROR(job_.AllReduce(BufferOf(&correct, 1)));
-    reporter_.Result(job_, static_cast<double>(correct) / static_cast<double>(data->size()), digest);
+    reporter_.Result(job_, static_cast<double>(correct) / static_cast<double>(data->size()),
+                     digest);
     return absl::OkStatus();
   }
 
@@ -112,13 +123,15 @@ absl::Status Train(Options options) {
   RETURN_IF_ERROR(Dataset::Find(options.data));
   ASSIGN_OR_RETURN(Reporter reporter, Reporter::Open(options.trace));
   // The data loads while the rank joins and gets its state. The test set is not needed as soon.
-  const PendingData training = std::async(std::launch::async, Dataset::Load, options.data, Part::kTraining);
+  const PendingData training =
+      std::async(std::launch::async, Dataset::Load, options.data, Part::kTraining);
   const PendingData test = std::async(std::launch::async, [training, source = options.data] {
     training.wait();
     return Dataset::Load(source, Part::kTest);
   });
   ASSIGN_OR_RETURN(const std::unique_ptr<Device> device, ChooseDevice(options, reporter));
-  if (options.data == kSyntheticData) reporter.Say("the data is synthetic: generated patterns, not a real data set");
+  if (options.data == kSyntheticData)
+    reporter.Say("the data is synthetic: generated patterns, not a real data set");
   ASSIGN_OR_RETURN(Model model, Model::Make(*device, options.shape));
   ASSIGN_OR_RETURN(const std::unique_ptr<Job> job, Job::Join(options.job));
 
