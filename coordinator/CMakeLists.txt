@@ -1,6 +1,6 @@
 # The core and the history build without gRPC, for the simulation and the sanitizers.
 add_library(coordinator STATIC
-  admission.cc core.cc group_verdicts.cc history.cc job.cc journal.cc key_store.cc membership.cc preflight.cc recovery.cc
+  admission.cc core.cc ending.cc group_verdicts.cc history.cc job.cc journal.cc key_store.cc membership.cc preflight.cc recovery.cc
   restart_policy.cc stacks.cc stall_verdicts.cc status_view.cc verdicts.cc watch.cc)
 target_link_libraries(coordinator PUBLIC common proto PRIVATE SQLite::SQLite3)
 

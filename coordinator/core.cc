@@ -12,19 +12,6 @@
 namespace rollcall::coordinator {
 namespace {
 
-// Signals that reach several processes within this time are taken to be one request.
-constexpr absl::Duration kSignalSpread = absl::Milliseconds(300);
-// After SIGTERM, and after the outcome, agents have this long to show up.
-constexpr absl::Duration kLinger = absl::Seconds(1);
-
-v1::Stop MakeStop(int signal, int exit_status, const std::string& reason) {
-  v1::Stop stop;
-  stop.set_signal(signal);
-  stop.set_exit_status(exit_status);
-  stop.set_reason(reason);
-  return stop;
-}
-
 v1::JobStatus Abridged(v1::JobStatus status) {
   constexpr int kMostTasks = 1024;
   status.clear_incidents();
@@ -113,8 +100,8 @@ void Core::OnReport(Task& task, const v1::Report& report) {
   task.report = report;
 
   if (report.resident() && !std::exchange(job_.resident, true)) job_.Announce();
-  if (report.has_stop()) BeginStop(report.stop());
-  if (report.leaving() && !task.leaving && !leave_asked_) leave_asked_ = job_.now;
+  if (report.has_stop()) ending_.BeginStop(report.stop());
+  if (report.leaving() && !task.leaving) ending_.NoteLeave();
   if (!job_.InGeneration(task)) return;
   if (report.barriers_passed() > job_.barriers_passed) {
     job_.barriers_passed = report.barriers_passed();
@@ -154,13 +141,7 @@ void Core::OnDisconnected(ConnectionId connection) {
 
 void Core::OnSignal(int signal) {
   urgent_ = true;
-  if (signal != SIGINT) {
-    if (!terminated_) terminated_ = job_.now;
-    return;
-  }
-  v1::Stop stop = MakeStop(SIGINT, kExitRequeue, "the coordinator got SIGINT");
-  stop.set_force(job_.stop.has_value());
-  BeginStop(stop);
+  ending_.OnSignal(signal);
 }
 
 void Core::NoteRefusal(const std::string& peer, const std::string& why) {
@@ -171,7 +152,8 @@ void Core::NoteRefusal(const std::string& peer, const std::string& why) {
 
 std::string Core::Stop() {
   if (job_.outcome) return "The job has already ended.";
-  BeginStop(MakeStop(SIGTERM, kExitDone, "of 'rollcall stop'"));
+  urgent_ = true;
+  ending_.BeginStop(MakeStop(SIGTERM, kExitDone, "of 'rollcall stop'"));
   return fmt::format("Stopping job '{}'.", job_.options.job);
 }
 
@@ -181,10 +163,6 @@ absl::StatusOr<std::string> Core::Drain(const std::string& task) {
 
 absl::StatusOr<std::string> Core::Resume(const std::string& task) {
   return coordinator::Resume(job_, task);
-}
-
-void Core::NoteFollower() {
-  if (!job_.outcome) followed_until_ = job_.now + 3 * kLinger;
 }
 
 void Core::AskStacks() {
@@ -208,7 +186,7 @@ Effects Core::Advance() {
       before = job_.stage;
       Step();
     }
-    ConsiderExit();
+    effects_.exit_status = ending_.ExitStatus();
 
     std::erase_if(connections_, [&](const auto& entry) {
       const bool stale = entry.second->connection != entry.first;
@@ -237,13 +215,8 @@ Effects Core::Advance() {
 
 void Core::Step() {
   if (job_.stage == Stage::kEnded) return;
-  GrantLeave();
-  if (job_.stop && (job_.stop->force() || job_.now - job_.stop_since > job_.options.stop_timeout)) {
-    const bool second_interrupt = job_.stop->force();
-    job_.stop->set_force(true);
-    EndStopped(second_interrupt ? " The ranks were killed."
-                                : " The ranks were killed at --stop-timeout.");
-  } else if (job_.stage == Stage::kGathering) {
+  if (ending_.Enforce()) return;
+  if (job_.stage == Stage::kGathering) {
     Gather();
   } else if (job_.stage == Stage::kRunning) {
     Run();
@@ -252,7 +225,7 @@ void Core::Step() {
     if (const auto decision = recovery_.TryCloseFence()) {
       not_before_ = job_.now + decision->delay;
       if (!decision->give_up.empty())
-        End(v1::FAILED, kExitFailed, "The job failed: " + decision->give_up);
+        ending_.End(v1::FAILED, kExitFailed, "The job failed: " + decision->give_up);
     }
   }
 }
@@ -267,7 +240,7 @@ void Core::Gather() {
         return rank.state().has_state() && !rank.has_exit();
       });
     });
-    if (!state_to_save && recovery_.MayRegroup()) return EndStopped("");
+    if (!state_to_save && recovery_.MayRegroup()) return ending_.EndStopped("");
   }
   if (!group.empty() && recovery_.MayRegroup()) {
     if (job_.generation.number() == 0 && !PassPreflight(group)) return;
@@ -282,9 +255,9 @@ void Core::Gather() {
         missing.empty() ? "enough tasks" : ListInWords(NamesOf(missing)),
         job_.generation.number() == 0 ? "join" : "come back", Describe(job_.options.join_timeout));
     if (job_.generation.number() == 0)
-      return End(v1::FAILED, kExitFailed, "The job failed: " + why + ".");
+      return ending_.End(v1::FAILED, kExitFailed, "The job failed: " + why + ".");
     job_.adoption.reset();
-    return BeginStop(MakeStop(SIGTERM, kExitRequeue, why));
+    return ending_.BeginStop(MakeStop(SIGTERM, kExitRequeue, why));
   }
   const absl::Duration quiet = job_.now - std::max(told_waiting_at_, job_.stage_since);
   if (quiet < absl::Seconds(1)) return;
@@ -303,8 +276,8 @@ bool Core::PassPreflight(const std::vector<Task*>& group) {
   for (const std::string& warning : found.warnings)
     job_.journal.Note(v1::Event::WARNING, "preflight", warning);
   if (!job_.resident || found.errors.empty()) return true;
-  End(v1::FAILED, kExitFailed,
-      PlainText("The job failed its preflight. " + Join(found.errors, " ")));
+  ending_.End(v1::FAILED, kExitFailed,
+              PlainText("The job failed its preflight. " + Join(found.errors, " ")));
   return false;
 }
 
@@ -313,7 +286,7 @@ void Core::Run() {
   if (recovery_.NoteFaults(members)) return job_.Enter(Stage::kFencing);
   recovery_.NoteRecovery(members);
   PassBarriers(members);
-  if (job_.stop && job_.stop_at == 0) AgreeOnStop(members);
+  if (job_.stop && job_.stop_at == 0) ending_.AgreeOnStop(members);
   if (auto verdict = watch_.Inspect(members)) {
     job_.ledger.WriteOff(job_.now - job_.last_progress);
     recovery_.Convict(*std::move(verdict));
@@ -327,12 +300,13 @@ void Core::Run() {
     all_done = all_done && (member.Done() || (stopping_commands && member.rank->has_exit()));
     stopped = stopped || member.State().stopped();
   }
-  if (all_done && stopped && job_.stop) return EndStopped("");
+  if (all_done && stopped && job_.stop) return ending_.EndStopped("");
   if (all_done && !stopped) {
-    return End(
+    return ending_.End(
         v1::SUCCEEDED, kExitDone,
         fmt::format("The job succeeded: {} finished{}{}.", Count(job_.world_size, "rank"),
-                    job_.latest_step > 0 ? " " + Count(job_.latest_step, "step") : "", Toll()));
+                    job_.latest_step > 0 ? " " + Count(job_.latest_step, "step") : "",
+                    ending_.Toll()));
   }
   if (const std::string reason = ReasonToRegroup(job_, members); !reason.empty()) {
     job_.journal.Note(v1::Event::INFO, "regroup", "regrouping: " + reason);
@@ -347,98 +321,6 @@ void Core::PassBarriers(const std::vector<Member>& members) {
   if (all_entered && members.size() == job_.world_size) {
     ++job_.barriers_passed;
     job_.Announce();
-  }
-}
-
-// No rank has gone past its bound without waiting, so all can still stop at the greatest.
-void Core::AgreeOnStop(const std::vector<Member>& members) {
-  uint64_t latest = 0;
-  for (const Member& member : members) {
-    const bool owes = member.rank->progress().stop_checks() > 0 && member.rank->stop_bound() == 0 &&
-                      !member.rank->has_exit();
-    if (owes || !member.task->report.has_stop()) return;
-    latest = std::max(latest, member.rank->stop_bound());
-  }
-  if ((job_.stop_at = latest) > 0) job_.Announce();
-}
-
-void Core::GrantLeave() {
-  if (!leave_asked_ || job_.now - *leave_asked_ < kSignalSpread) return;
-  leave_asked_.reset();
-  std::vector<Task*> asking;
-  size_t staying = 0;
-  for (Task& task : job_.tasks) {
-    if (task.report.leaving() && !task.leaving) asking.push_back(&task);
-    if (!task.report.leaving() && task.Available() && !job_.Silent(task)) ++staying;
-  }
-  if (asking.empty() || job_.stop) return;
-  const std::string who = ListInWords(NamesOf(asking)) + " got SIGTERM";
-  if (staying < job_.MinTasks()) return BeginStop(MakeStop(SIGTERM, kExitRequeue, who));
-  job_.journal.Note(v1::Event::INFO, "drain", who + ", and the job goes on without");
-  for (Task* task : asking) task->leaving = task->directive_due = true;
-}
-
-void Core::BeginStop(const v1::Stop& stop) {
-  if (job_.outcome || (job_.stop && (job_.stop->force() || !stop.force()))) return;
-  urgent_ = true;
-  job_.Announce();
-  if (job_.stop) return job_.stop->set_force(true);
-  job_.stop = stop;
-  job_.stop->set_reason(PlainText(stop.reason().substr(0, 500)));
-  job_.stop_since = job_.now;
-  job_.journal.Note(v1::Event::INFO, "stopping", "stopping, because " + job_.stop->reason());
-}
-
-std::string Core::Toll() const {
-  if (job_.journal.incidents().empty()) return ", with no incident";
-  return fmt::format(", with {} and {} lost",
-                     Count(job_.journal.incidents().back().id(), "incident"),
-                     Describe(job_.ledger.lost()));
-}
-
-void Core::EndStopped(const std::string& how) {
-  std::string summary = "The job was stopped";
-  if (job_.latest_step > 0) summary += fmt::format(" at step {}", job_.latest_step);
-  if (!job_.journal.incidents().empty()) summary += Toll();
-  summary += fmt::format(", because {}.{}", job_.stop->reason(), how);
-  if (job_.saved_step > 0) {
-    summary += fmt::format(" Its newest checkpoint is of step {}.", job_.saved_step);
-  } else if (job_.resident) {
-    summary += " No checkpoint was saved.";
-  }
-  End(v1::STOPPED, job_.stop->exit_status(), summary);
-}
-
-void Core::End(v1::JobState state, int exit_status, const std::string& summary) {
-  v1::Outcome& outcome = job_.outcome.emplace();
-  outcome.set_state(state);
-  outcome.set_exit_status(exit_status);
-  outcome.set_summary(summary);
-  job_.journal.UpdateOpen([&](v1::Incident& incident) {
-    incident.set_open(false);
-    incident.set_action(state == v1::FAILED && incident.interrupted() ? "The job was ended."
-                                                                      : "None: the job ended.");
-  });
-  job_.journal.Note(state == v1::FAILED ? v1::Event::ERROR : v1::Event::INFO, "ended", summary);
-  job_.Enter(Stage::kEnded);
-}
-
-void Core::ConsiderExit() {
-  if (job_.outcome) {
-    const absl::Duration since = job_.now - job_.stage_since;
-    const bool all_told = std::all_of(job_.tasks.begin(), job_.tasks.end(), [&](const Task& task) {
-      if (task.report.order() == v1::ORDER_EXIT) return true;
-      const bool expected = task.member || job_.adoption;
-      return !task.connection && (!expected || since > kLinger);
-    });
-    if ((all_told && job_.now >= followed_until_) || since > job_.options.heartbeat_timeout) {
-      effects_.exit_status = job_.outcome->exit_status();
-    }
-  } else if (terminated_ && job_.now - *terminated_ > kLinger && !job_.stop && !leave_asked_) {
-    // No agent was signalled too, so only this process is meant to go.
-    job_.journal.Note(v1::Event::INFO, "terminated",
-                      "exiting on SIGTERM; training goes on, and a new coordinator can take it up");
-    effects_.exit_status = kExitRequeue;
   }
 }
 

@@ -11,6 +11,7 @@
 
 #include "common/random.h"
 #include "coordinator/admission.h"
+#include "coordinator/ending.h"
 #include "coordinator/key_store.h"
 #include "coordinator/recovery.h"
 
@@ -52,8 +53,7 @@ class Core {
   absl::StatusOr<std::string> Drain(const std::string& task);
   absl::StatusOr<std::string> Resume(const std::string& task);
 
-  // A client will ask again soon, so the process stays long enough to show it the outcome.
-  void NoteFollower();
+  void NoteFollower() { ending_.NoteFollower(); }
   // Forgets the stacks that it has, and asks every rank for a new one.
   void AskStacks();
   const Stacks& stacks() const { return watch_.stacks(); }
@@ -76,15 +76,6 @@ class Core {
   bool PassPreflight(const std::vector<Task*>& group);
   void Run();
   void PassBarriers(const std::vector<Member>& members);
-  void AgreeOnStop(const std::vector<Member>& members);
-  void GrantLeave();
-  void BeginStop(const v1::Stop& stop);
-  void End(v1::JobState state, int exit_status, const std::string& summary);
-  void EndStopped(const std::string& how);
-  // ", with 2 incidents and 1.3 s lost".
-  std::string Toll() const;
-  void ConsiderExit();
-
   v1::Directive DirectiveFor(const Task& task) const;
   v1::RunRecord Record() const;
 
@@ -92,6 +83,7 @@ class Core {
   AwakeClock clock_;
   Job job_;
   Admission admission_;
+  Ending ending_{job_};
   Watch watch_{job_};
   Recovery recovery_{job_, watch_};
 
@@ -103,10 +95,7 @@ class Core {
   // Something has happened that should not wait for the next tick.
   bool urgent_ = true;
   Instant last_step_;
-  Instant followed_until_;
   Instant not_before_;
-  std::optional<Instant> leave_asked_;
-  std::optional<Instant> terminated_;
   std::optional<Instant> told_refusal_at_;
   std::string told_waiting_;
   Instant told_waiting_at_;

@@ -36,7 +36,7 @@ def main(bundle: Path, version: str, output: Path) -> None:
         "rollcall_programs/__init__.py": ENTRY_POINT,
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: rollcall\nVersion: {version}\n"
         "Summary: Coordinator for multi-worker training\nRequires-Python: >=3.8\n",
-        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: rollcall\nRoot-Is-Purelib: false\nTag: {tag}\n",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n",
         f"{info}/entry_points.txt": "[console_scripts]\n"
         + "".join(f"{name} = rollcall_programs:main\n" for name in COMMANDS),
     }

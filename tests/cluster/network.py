@@ -36,7 +36,8 @@ class Network:
                 "ip link add docker0 type bridge; ip address add 172.17.0.1/16 dev docker0;"
                 "ip link set docker0 up; ip link set eth0 up;"
                 f"ip address add {address}/{'24' if family == 4 else '64 nodad'} dev eth0;"
-                "nft 'add table inet test; add chain inet test in { type filter hook input priority 0; }'",
+                "nft add table inet test;"
+                "nft add chain inet test in '{ type filter hook input priority 0; }'",
             )
 
     def _hold(self):
@@ -69,10 +70,8 @@ class Network:
     def cut(self, one, others, how="drop"):
         for other in others:
             for host, source in ((one, other), (other, one)):
-                self.shell(
-                    host,
-                    f"nft add rule inet test in {self.protocol} saddr {self.addresses[source]} {how}",
-                )
+                sender = f"{self.protocol} saddr {self.addresses[source]}"
+                self.shell(host, f"nft add rule inet test in {sender} {how}")
 
     def heal(self):
         for name in self.addresses:

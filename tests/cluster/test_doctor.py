@@ -134,8 +134,8 @@ def test_python_checks_the_frameworks_own_libraries(lab):
 
 
 HOSTS = "hostname box; echo {} box > hosts; mount --bind hosts /etc/hosts"
-LINK = "ip link add eth7 type veth peer eth8; ip address add 10.0.0.1/24 dev eth7; ip link set eth8 up; "
-LINK += "export NCCL_SOCKET_IFNAME=eth; ip link set eth7 {0}; "
+LINK = "ip link add eth7 type veth peer eth8; ip address add 10.0.0.1/24 dev eth7; "
+LINK += "export NCCL_SOCKET_IFNAME=eth; ip link set eth8 up; ip link set eth7 {0}; "
 LINK += "until ip link show eth7 | grep -qi 'state {0}'; do :; done"
 IOMMU = "mount -t tmpfs none /sys; mkdir -p /sys/kernel/iommu_groups/0; "
 IOMMU += "echo {} > /sys/kernel/iommu_groups/0/type"

@@ -118,11 +118,10 @@ def start_pod(network, host, pod, mounts, **variables):
 
     def localize(text):
         text = re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], text)
-        for mount in container["volumeMounts"]:
-            text = text.replace(
-                mount["mountPath"], str(mounts.get(mount["name"], network.lab.path))
-            )
-        return text
+        names = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+        return re.sub(
+            "|".join(names), lambda x: str(mounts.get(names[x[0]], network.lab.path)), text
+        )
 
     return network.spawn(
         host, *map(localize, words), env={**{k: localize(v) for k, v in env.items()}, **variables}

@@ -30,7 +30,7 @@ def script(lab, text, name="train.py"):
 def test_each_generation_gets_a_fresh_rendezvous_and_no_secret(lab):
     dump = "import json, os; json.dump(dict(os.environ), open('%s-%s' % (os.environ["
     dump += "'ROLLCALL_GENERATION'], os.environ['RANK']), 'w')); "
-    command = f'{PYTHON} -c "{dump}"; until [ -e 1-3 -a -e 1-0 ]; do :; done; [ $ROLLCALL_GENERATION$RANK != 13 ]'
+    command = f'{PYTHON} -c "{dump}"; [ $ROLLCALL_GENERATION$RANK != 13 ]'
     lab.env.update(ROLLCALL_TOKEN="s" * 32, SLURM_NTASKS="9", SLURM_JOB_ID="5")
     lab.run(2, "sh", "-c", command, flags=["--nproc", "2", "--max-restarts", "1"]).ends()
     first, second = (json.loads((lab.path / name).read_text()) for name in ("1-3", "2-3"))

@@ -4,12 +4,10 @@
 #include <gloo/barrier.h>
 #include <gloo/broadcast.h>
 #include <gloo/context.h>
-#include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
 #include <csignal>
 #include <mutex>
-#include <set>
 #include <thread>
 
 #include "common/process.h"
@@ -19,6 +17,7 @@
 #include "common/text.h"
 #include "worker/collective/communicator.h"
 #include "worker/collective/endpoint.h"
+#include "worker/collective/interruptible_context.h"
 
 namespace rollcall {
 namespace {
@@ -26,102 +25,11 @@ namespace {
 using gloo::transport::UnboundBuffer;
 using std::chrono::milliseconds;
 
-constexpr milliseconds kForever = std::chrono::hours(24 * 365);
 // Gloo waits five times this long for a pair to connect.
 constexpr milliseconds kPairTimeout = std::chrono::seconds(4);
 // Gloo's algorithms use slots whose top byte is small.
 constexpr uint64_t kUnusedSlot = uint64_t{0x7F} << 56;
 constexpr size_t kSegmentBytes = 512 << 10;
-
-// Gloo cannot cancel an algorithm, and a failed pair does not wake a transfer that is under way.
-// This context hands the algorithms buffers whose waits can be made to throw.
-class InterruptibleContext : public gloo::transport::Context {
- public:
-  explicit InterruptibleContext(std::shared_ptr<gloo::transport::Context> inner)
-      : Context(inner->rank, inner->size), inner_(std::move(inner)) {}
-
-  std::unique_ptr<gloo::transport::Pair>& getPair(int peer) override {
-    return inner_->getPair(peer);
-  }
-
-  std::unique_ptr<gloo::transport::Pair>& createPair(int peer) override {
-    const std::lock_guard lock(mutex_);
-    if (!reason_.empty()) throw std::runtime_error(reason_);
-    return inner_->createPair(peer);
-  }
-
-  std::unique_ptr<UnboundBuffer> createUnboundBuffer(void* data, size_t bytes) override {
-    return std::make_unique<Transfer>(*this, inner_->createUnboundBuffer(data, bytes));
-  }
-
-  // Wakes every wait on a buffer, and leaves the connections open.
-  void Interrupt(const std::string& reason) {
-    const std::lock_guard lock(mutex_);
-    if (reason_.empty()) reason_ = reason;
-    for (UnboundBuffer* buffer : live_) {
-      buffer->abortWaitRecv();
-      buffer->abortWaitSend();
-    }
-  }
-
-  // A wait that times out fails every pair, which is the only way to wake one that is connecting.
-  void FailPairs() {
-    const std::lock_guard lock(mutex_);
-    try {
-      inner_->createUnboundBuffer(nullptr, 0)->waitRecv(milliseconds(1));
-    } catch (const std::exception&) {
-    }
-  }
-
- private:
-  class Transfer : public UnboundBuffer {
-   public:
-    Transfer(InterruptibleContext& context, std::unique_ptr<UnboundBuffer> inner)
-        : UnboundBuffer(inner->ptr, inner->size), context_(context), inner_(std::move(inner)) {
-      const std::lock_guard lock(context_.mutex_);
-      if (!context_.reason_.empty()) throw std::runtime_error(context_.reason_);
-      context_.live_.insert(inner_.get());
-    }
-    ~Transfer() override {
-      const std::lock_guard lock(context_.mutex_);
-      context_.live_.erase(inner_.get());
-    }
-
-    bool waitRecv(int* peer, milliseconds /*timeout*/) override {
-      return Require(inner_->waitRecv(peer, kForever));
-    }
-    bool waitSend(int* peer, milliseconds /*timeout*/) override {
-      return Require(inner_->waitSend(peer, kForever));
-    }
-    void abortWaitRecv() override { inner_->abortWaitRecv(); }
-    void abortWaitSend() override { inner_->abortWaitSend(); }
-    void send(int peer, uint64_t slot, size_t offset, size_t bytes) override {
-      inner_->send(peer, slot, offset, bytes);
-    }
-    void recv(int peer, uint64_t slot, size_t offset, size_t bytes) override {
-      inner_->recv(peer, slot, offset, bytes);
-    }
-    void recv(std::vector<int> peers, uint64_t slot, size_t offset, size_t bytes) override {
-      inner_->recv(std::move(peers), slot, offset, bytes);
-    }
-
-   private:
-    bool Require(bool completed) {
-      if (completed) return true;
-      const std::lock_guard lock(context_.mutex_);
-      throw std::runtime_error(context_.reason_);
-    }
-
-    InterruptibleContext& context_;
-    std::unique_ptr<UnboundBuffer> inner_;
-  };
-
-  const std::shared_ptr<gloo::transport::Context> inner_;
-  std::mutex mutex_;
-  // Empty until the first interruption.
-  std::string reason_;
-  std::set<UnboundBuffer*> live_;
-};
 
 class Mesh : public gloo::Context {
  public:

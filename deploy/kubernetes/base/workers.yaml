@@ -27,8 +27,8 @@ spec:
         - name: worker
           image: rollcall
           command: [rollcall, worker, --cluster=/config/cluster.yaml, "--task=worker:$(INDEX)", --]
-          args: [rollcall-train, --checkpoint-dir, /work/checkpoints]
-          workingDir: /work
+          args: [rollcall-train, --checkpoint-dir, /training/checkpoints]
+          workingDir: /training
           env:
             - name: INDEX
               valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
@@ -40,9 +40,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /config}
             - {name: shm, mountPath: /dev/shm}
-            - {name: work, mountPath: /work}
+            - {name: training, mountPath: /training}
       volumes:
         - {name: config, configMap: {name: rollcall-cluster}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
         # Use a volume claim for checkpoints that outlast the pods.
-        - {name: work, emptyDir: {}}
+        - {name: training, emptyDir: {}}

@@ -32,7 +32,7 @@ def _import_all(frameworks: list[str]) -> set[str]:
         return {name: look_up(self, name) for name in self}
 
     original_copy = environment.copy
-    environment.__getitem__, environment.copy = noting, copy  # type: ignore[assignment]
+    environment.__getitem__, environment.copy = noting, copy  # type: ignore[method-assign]
     try:
         for framework in frameworks:
             importlib.import_module(framework)
