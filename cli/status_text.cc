@@ -86,7 +86,7 @@ std::string Table(const v1::JobStatus& status) {
   std::vector<Cells> lines = {{"TASK", "STATE", "RANK", "PID", "DEVICE", "PHASE", "STEP", "LOSS",
                                "SAMPLES/S", "HEARTBEAT"}};
   std::transform(rows.begin(), rows.end(), std::back_inserter(lines), CellsOf);
-  std::array<size_t, Cells().size()> widths{};
+  std::array<size_t, std::tuple_size_v<Cells>> widths{};
   for (const Cells& cells : lines) {
     for (size_t i = 0; i < cells.size(); ++i)
       widths.at(i) = std::max(widths.at(i), cells.at(i).size());

@@ -126,9 +126,23 @@ std::string UndoTypography(std::string_view text) {
                                                                            {"\r", "\n"}});
 }
 
+// Text that was copied from a chat or a forum may still have its Markdown fence. Line numbers stay.
+std::string WithoutFence(std::string text) {
+  const std::string_view trimmed = Trim(text);
+  if (trimmed.size() < 6 || !trimmed.starts_with("```") || !trimmed.ends_with("\n```")) return text;
+  const size_t opening = text.find("```");
+  text.erase(text.rfind("```"));
+  return text.erase(opening, text.find('\n', opening) - opening);
+}
+
 std::string Explain(const std::string& cause) {
   if (cause == YAML::ErrorMsg::END_OF_MAP_FLOW) return "expected ',' or a closing '}'";
   if (cause == YAML::ErrorMsg::END_OF_SEQ_FLOW) return "expected ',' or a closing ']'";
+  if (cause == YAML::ErrorMsg::UNKNOWN_TOKEN)
+    return "this character cannot start a JSON or YAML value";
+  if (cause == YAML::ErrorMsg::MAP_VALUE)
+    return "unexpected ':'; is there stray text before it, or a comment that does not start with "
+           "'#'?";
   if (cause == YAML::ErrorMsg::EOF_IN_SCALAR) return "the text ends before a quote is closed";
   return cause;
 }
@@ -150,7 +164,7 @@ absl::StatusOr<Node> ParseDocument(std::string_view text) {
   if (text.size() > kMaxDocumentBytes) {
     return BadInput("the text is over the limit of {} MiB", kMaxDocumentBytes >> 20);
   }
-  const std::string cleaned = UndoTypography(text);
+  const std::string cleaned = WithoutFence(UndoTypography(text));
   std::istringstream stream(cleaned);
   try {
     YAML::Parser parser(stream);

@@ -7,6 +7,7 @@
 #include "common/text.h"
 #include "coordinator/membership.h"
 #include "coordinator/preflight.h"
+#include "coordinator/stall_verdicts.h"
 #include "coordinator/status_view.h"
 
 namespace rollcall::coordinator {
@@ -180,7 +181,7 @@ Effects Core::Advance() {
       const bool mending =
           std::any_of(incidents.begin(), incidents.end(),
                       [](const v1::Incident& each) { return each.open() && each.interrupted(); });
-      job_.ledger.Pass(job_.now, mending || job_.stage != Stage::kRunning);
+      job_.ledger.Pass(job_.now, mending || watch_.stalled() || job_.stage != Stage::kRunning);
     }
     for (std::optional<Stage> before; before != job_.stage;) {
       before = job_.stage;
@@ -287,8 +288,11 @@ void Core::Run() {
   recovery_.NoteRecovery(members);
   PassBarriers(members);
   if (job_.stop && job_.stop_at == 0) ending_.AgreeOnStop(members);
-  if (auto verdict = watch_.Inspect(members)) {
+  const bool was_stalled = watch_.stalled();
+  std::optional<Verdict> verdict = watch_.Inspect(members);
+  if (!was_stalled && (verdict || watch_.stalled()) && ShowProgress(members))
     job_.ledger.WriteOff(job_.now - job_.last_progress);
+  if (verdict) {
     recovery_.Convict(*std::move(verdict));
     return job_.Enter(Stage::kFencing);
   }

@@ -10,6 +10,7 @@
 #include "common/status.h"
 #include "common/token.h"
 #include "proto/coordinator.grpc.pb.h"
+#include "proto/health.pb.h"
 
 namespace rollcall::coordinator {
 namespace {
@@ -77,6 +78,8 @@ class GrpcServer : public Server {
   absl::Status Start(const HostPort& address) {
     open_reads_ = IsLoopbackHost(address.host);
     grpc::EnableDefaultHealthCheckService(true);
+    // This links the service's description in, for reflection.
+    grpc::health::v1::HealthCheckRequest::descriptor();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);

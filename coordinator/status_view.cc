@@ -68,7 +68,7 @@ std::string DescribeTraining(const Job& job, const std::vector<Member>& members,
     rate += member.rank->progress().samples_per_second();
   }
   if (members.empty() || step == 0) return ranks + " starting.";
-  std::string text = fmt::format("{} training: step {}", ranks, step);
+  std::string text = fmt::format("{} training: step {}", ranks, std::max(step, agreed_step));
   if (rate > 0) text += fmt::format(", {:.0f} samples/s", rate);
   if (agreed_step > 0 && job.world_size > 1) {
     text += fmt::format(", weights identical at step {}", agreed_step);

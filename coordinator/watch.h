@@ -28,6 +28,7 @@ class Watch {
   void OnStack(const v1::RankStack& stack) { stacks_.Add(stack); }
   const Stacks& stacks() const { return stacks_; }
 
+  bool stalled() const { return stall_ != 0; }
   // The stall that the group is in, or was in a moment ago with no step since. Null if none.
   const v1::Incident* RecentStall() const;
 

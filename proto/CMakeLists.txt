@@ -4,7 +4,7 @@ file(GLOB definitions CONFIGURE_DEPENDS *.proto)
 
 set(messages rank session store status record)
 list(TRANSFORM messages REPLACE "(.+)" "${generated}/proto/\\1.pb.cc")
-set(service ${generated}/proto/coordinator.pb.cc ${generated}/proto/coordinator.grpc.pb.cc)
+set(service ${generated}/proto/health.pb.cc ${generated}/proto/coordinator.pb.cc ${generated}/proto/coordinator.grpc.pb.cc)
 
 set(headers ${messages} ${service})
 list(TRANSFORM headers REPLACE "\\.cc$" ".h")

@@ -55,7 +55,10 @@ foreach(target spec idx manifest safetensors messages log)
   target_link_libraries(fuzz_${target} PRIVATE train)
   target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)
   add_dependencies(fuzzers fuzz_${target})
+  # The linters need to see the one source only once.
+  set_target_properties(fuzz_${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endforeach()
+set_target_properties(fuzz_spec PROPERTIES EXPORT_COMPILE_COMMANDS ON)
 
 add_custom_target(test_programs DEPENDS
   programs unit_tests gpu_tests test_rank strict_mount stand_in_cublas stand_in_nccl

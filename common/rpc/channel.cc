@@ -63,7 +63,7 @@ void AddToken(grpc::ClientContext& context, const Credentials& credentials) {
 }
 
 std::string DescribeFailure(const grpc::Status& status) {
-  const std::string message = status.error_message();
+  std::string message = status.error_message();
   const auto mentions = [&](const char* text) { return message.find(text) != std::string::npos; };
   if (status.ok()) return "it closed the connection";
   if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED)

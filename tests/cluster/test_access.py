@@ -100,3 +100,25 @@ def test_slow_silent_and_junk_clients_cost_the_job_nothing(lab):
             lab.sockets[-1].send(junk)
     assert lab.training(past=300)["incidents"] == []
     assert_exact(lab.finish(job), 2)
+
+
+def test_health_and_reflection_need_no_token(lab):
+    lab.run(1, "test_rank")
+    lab.training()
+
+    def call(method, request):
+        command = ["curl", "--silent", "--http2-prior-knowledge", "--data-binary", "@-"]
+        command += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
+        frame = b"\0" + len(request).to_bytes(4, "big") + request
+        url = f"http://{lab.address}/{method}"
+        return subprocess.check_output([*command, url], input=frame, env=lab.env)[5:]
+
+    assert call("grpc.health.v1.Health/Check", b"") == b"\x08\x01"
+    for symbol, part in (
+        (b"rollcall.v1.Coordinator", b"GetStatus"),
+        (b"grpc.health.v1.Health", b"SERVING"),
+    ):
+        request = b"\x22" + bytes([len(symbol)]) + symbol
+        assert part in call(
+            "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", request
+        )

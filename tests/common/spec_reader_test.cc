@@ -91,6 +91,11 @@ TEST(SpecReader, RefusesEveryCutOfAJsonSpec) {
     EXPECT_FALSE(ParseClusterSpec(whole.substr(0, size)).ok()) << size;
 }
 
+TEST(SpecReader, ReadsThroughAMarkdownFence) {
+  EXPECT_THAT(Must(ParseClusterSpec("```json\n{\"worker\": [\"a:1\"]}\n```\n")).Lines(),
+              ElementsAre("worker:0=a:1"));
+}
+
 TEST(SpecReader, ExpandsLargeRanges) {
   EXPECT_THAT(Must(ParseClusterSpec(R"({"worker": ["n[000001-120000]:1"]})")).tasks,
               SizeIs(120000));

@@ -102,7 +102,8 @@ TEST(Safetensors, RoundTripsAndRefusesEveryCut) {
   file.append(reinterpret_cast<const char*>(values.data()), 24);
   const Tensor read = Must(ParseSafetensors(file)).at(0);
   EXPECT_EQ(DescribeTensor(read), "w F32[2,3]");
-  EXPECT_EQ(memcmp(read.buffer.data, values.data(), 24), 0);
+  EXPECT_EQ(std::string_view(static_cast<const char*>(read.buffer.data), 24),
+            file.substr(file.size() - 24));
   while (!file.empty()) {
     file.pop_back();
     EXPECT_EQ(ParseSafetensors(file).status().code(), kDataLoss);

@@ -1,0 +1,43 @@
+#include "common/slurm.h"
+
+#include "tests/support.h"
+
+namespace rollcall {
+namespace {
+
+Environment Step() {
+  return {{"SLURM_JOB_ID", "4711"},
+          {"SLURM_STEP_ID", "0"},
+          {"SLURM_STEP_NUM_TASKS", "5"},
+          {"SLURM_PROCID", "4"},
+          {"SLURM_STEP_NODELIST", "gpu[08,10],big"},
+          {"SLURM_STEP_TASKS_PER_NODE", "2(x2),1"}};
+}
+
+TEST(Slurm, MakesATaskOfEachSlurmTask) {
+  const ClusterSpec spec = Must(SpecFromSlurm(Step())).value();
+  std::vector<std::string> hosts;
+  for (const TaskSpec& task : spec.tasks) hosts.push_back(task.address.host);
+  EXPECT_THAT(hosts, ElementsAre("gpu08", "gpu08", "gpu10", "gpu10", "big"));
+  EXPECT_EQ(spec.own, (TaskName{"worker", 4}));
+  EXPECT_EQ(spec.CoordinatorAddress().host, "gpu08");
+}
+
+TEST(Slurm, GivesEachJobAndStepItsOwnPort) {
+  for (const char* name : {"SLURM_JOB_ID", "SLURM_STEP_ID"}) {
+    Environment other = Step();
+    other[name] += "1";
+    EXPECT_NE(Must(SpecFromSlurm(other)).value().coordinator,
+              Must(SpecFromSlurm(Step())).value().coordinator);
+  }
+}
+
+TEST(Slurm, RefusesVariablesThatDisagreeAndIgnoresAJobOfOneTask) {
+  Environment broken = Step();
+  broken["SLURM_STEP_NUM_TASKS"] = "6";
+  EXPECT_THAT(ErrorOf(SpecFromSlurm(broken)), HasSubstr("do not agree"));
+  EXPECT_FALSE(Must(SpecFromSlurm({{"SLURM_JOB_ID", "1"}, {"SLURM_NTASKS", "1"}})));
+}
+
+}  // namespace
+}  // namespace rollcall

@@ -1,0 +1,109 @@
+#include <sqlite3.h>
+
+#include "coordinator/history.h"
+#include "coordinator/key_store.h"
+#include "coordinator/restart_policy.h"
+#include "coordinator/stacks.h"
+#include "tests/support.h"
+
+namespace rollcall::coordinator {
+namespace {
+
+constexpr ConnectionId kFirst{1};
+constexpr ConnectionId kSecond{2};
+
+v1::StoreRequest SetRequest(const std::string& key, const std::string& value) {
+  v1::StoreRequest request;
+  request.mutable_set()->set_key(key);
+  request.mutable_set()->set_value(value);
+  return request;
+}
+
+v1::StoreRequest GetRequest(const std::string& key) {
+  v1::StoreRequest request;
+  request.mutable_get()->set_key(key);
+  return request;
+}
+
+std::string ErrorFor(KeyStore& store, const v1::StoreRequest& request) {
+  return store.Handle(kFirst, request).at(0).reply.error();
+}
+
+TEST(KeyStore, AnswersAWaiterOnceAndSetsAKeyOnce) {
+  KeyStore store;
+  EXPECT_THAT(store.Handle(kSecond, GetRequest("k")), IsEmpty());
+  EXPECT_THAT(store.Handle(kSecond, GetRequest("k")), IsEmpty());
+  EXPECT_THAT(store.Handle(kFirst, SetRequest("k", "v")), SizeIs(2));
+  EXPECT_EQ(ErrorFor(store, SetRequest("k", "v")), "");
+  EXPECT_NE(ErrorFor(store, SetRequest("k", "other")), "");
+  EXPECT_EQ(store.Handle(kSecond, GetRequest("k")).at(0).reply.value(), "v");
+}
+
+TEST(KeyStore, EnforcesItsLimits) {
+  KeyStore store;
+  EXPECT_NE(ErrorFor(store, SetRequest(std::string(KeyStore::kMaxKeyBytes + 1, 'k'), "")), "");
+  EXPECT_NE(ErrorFor(store, SetRequest("k", std::string(KeyStore::kMaxValueBytes + 1, 'v'))), "");
+  for (size_t i = 0; i < KeyStore::kMaxKeys; ++i)
+    store.Handle(kFirst, SetRequest(std::to_string(i), ""));
+  EXPECT_NE(ErrorFor(store, SetRequest("one more", "")), "");
+  for (size_t i = 0; i < KeyStore::kMaxWaiting; ++i)
+    store.Handle(kFirst, GetRequest("-" + std::to_string(i)));
+  EXPECT_NE(ErrorFor(store, GetRequest("one more")), "");
+}
+
+TEST(KeyStore, TakesAnNcclIdOnlyFromRankZero) {
+  KeyStore store;
+  v1::StoreRequest request;
+  request.mutable_publish_nccl_id()->mutable_unique_id()->set_id(
+      std::string(KeyStore::kNcclIdBytes, 'x'));
+  request.set_rank(1);
+  EXPECT_NE(ErrorFor(store, request), "");
+  request.set_rank(0);
+  EXPECT_EQ(ErrorFor(store, request), "");
+}
+
+TEST(RestartPolicy, BacksOffOnlyWithoutProgress) {
+  RestartPolicy policy;
+  const v1::Incident fault;
+  const auto delay = [&](uint64_t step) {
+    return policy.Decide({fault, true, step, absl::Seconds(1), 0, 10}).delay;
+  };
+  EXPECT_EQ(delay(5), absl::ZeroDuration());
+  const absl::Duration first = delay(5);
+  EXPECT_GT(first, absl::ZeroDuration());
+  EXPECT_GT(delay(5), first);
+  EXPECT_EQ(delay(6), absl::ZeroDuration());
+}
+
+TEST(History, RefusesWhatItCannotReadAndLeavesItAlone) {
+  const TemporaryFolder folder;
+  const std::string path = folder / "history.sqlite";
+  WriteTo(path, std::string(200, 'x'));
+  EXPECT_THAT(ErrorOf(History::Open(folder.path())), HasSubstr("--state-dir"));
+  EXPECT_EQ(Contents(path), std::string(200, 'x'));
+
+  WriteTo(path, "");
+  sqlite3* database = nullptr;
+  sqlite3_open(path.c_str(), &database);
+  sqlite3_exec(database, "PRAGMA user_version = 2", nullptr, nullptr, nullptr);
+  sqlite3_close(database);
+  const std::string newer = Contents(path);
+  EXPECT_THAT(ErrorOf(History::Open(folder.path())), HasSubstr("upgrade"));
+  EXPECT_EQ(Contents(path), newer);
+}
+
+TEST(History, HasOneWriter) {
+  const TemporaryFolder folder;
+  const auto first = Must(History::Open(folder.path()));
+  EXPECT_THAT(ErrorOf(History::Open(folder.path())), HasSubstr("another coordinator"));
+}
+
+TEST(Stacks, FindsTheUsersOwnFrame) {
+  EXPECT_EQ(
+      OwnFrame("get at /usr/lib/python3.11/queue.py:1\nnext at /e/site-packages/torch/x.py:2\n"
+               "load_batch at /home/me/train.py:29\n<module> at /home/me/train.py:50\n"),
+      "load_batch at train.py:29");
+}
+
+}  // namespace
+}  // namespace rollcall::coordinator
