@@ -37,7 +37,8 @@ class Claims {
   absl::StatusOr<HostPort> Port(int wanted) {
     ASSIGN_OR_RETURN(ReservedPort reserved, ReservePort(wanted));
     held_.push_back(std::move(reserved.claim));
-    return HostPort{"localhost", reserved.port};
+    // A bare container may not know the name localhost.
+    return HostPort{"127.0.0.1", reserved.port};
   }
 
   std::string Name(const std::string& stem) {
@@ -83,7 +84,7 @@ absl::StatusOr<Share> LocalShare(Arguments& arguments, Claims& claims) {
   share.spec.coordinator = arguments.Read("coordinator", ParseHostPort);
   if (const std::optional<HostPort> listen = arguments.Read("listen", ParseHostPort)) {
     const bool everywhere = listen->host == "0.0.0.0" || listen->host == "::";
-    share.spec.coordinator = {everywhere ? "localhost" : listen->host, listen->port};
+    share.spec.coordinator = {everywhere ? "127.0.0.1" : listen->host, listen->port};
   }
   RETURN_IF_ERROR(arguments.status());
   if (!share.spec.coordinator) {

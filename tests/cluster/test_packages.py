@@ -61,10 +61,10 @@ def test_archive(lab, packages):
     try_out(lab, folder)
 
     # In a root that holds nothing else, it can lean on no library of the system's.
-    for name in ("proc", "dev", "etc", "tmp"):
+    for name in ("proc", "dev", "tmp"):
         (folder / name).mkdir()
     (folder / "tmp").chmod(0o1777)
-    (folder / "etc/hosts").write_text("127.0.0.1 localhost\n")
+
     script = f"mount --rbind /proc {folder}/proc; mount --rbind /dev {folder}/dev; "
     script += f"exec /usr/sbin/chroot --userspec=12345:12345 {folder} /bin/{TRAIN}"
     bare = lab.spawn("unshare", "-m", "sh", "-ec", script, env={"HOME": "/tmp"})

@@ -87,8 +87,9 @@ void Ranks::Enter(const std::shared_ptr<ModelRank>& rank, uint64_t generation_id
 }
 
 void Ranks::Advance(uint64_t last_step) {
-  for (auto& [id, ring] : rings_) {
-    const auto inside = [generation = id](const ModelRank& rank) {
+  for (auto& entry : rings_) {
+    Ring& ring = entry.second;
+    const auto inside = [generation = entry.first](const ModelRank& rank) {
       return rank.alive && rank.generation_id == generation;
     };
     const bool whole = All(ring, [&](const ModelRank& rank) {

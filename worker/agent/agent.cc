@@ -148,11 +148,21 @@ class Agent {
     return label;
   }
 
+  // PyTorch writes it only if a function with @record fails.
+  std::string ErrorFileFor(const v1::Place& place) const {
+    const std::string folder = !options_.log_dir.empty()    ? options_.log_dir
+                               : Variable("TMPDIR").empty() ? "/tmp"
+                                                            : Variable("TMPDIR");
+    return fmt::format("{}/rank-{}.generation-{}.{:016x}.error.json", folder, place.rank(),
+                       place.generation(), core_.assignment().generation().id());
+  }
+
   void Apply(SendToCoordinator& send) { connection_->Send(std::move(send.message)); }
 
   void Apply(const StartRank& start) {
-    const Environment variables =
+    Environment variables =
         GenerationVariables(core_.assignment(), core_.roster(), start.place, rank_count_);
+    variables["TORCHELASTIC_ERROR_FILE"] = ErrorFileFor(start.place);
     Environment environment = variables;
     environment.insert(environment_.begin(), environment_.end());
     newest_ = start.launch;

@@ -31,7 +31,7 @@ Captured AllReduceOn(const std::vector<std::string>& gpus, bool without_p2p,
   if (without_p2p) environment["NCCL_P2P_DISABLE"] = "1";
   const absl::StatusOr<Captured> run =
       Capture({SiblingProgram("rollcall"), "run",
-               fmt::format("--listen=localhost:{}", TryPort({"localhost", 0}).value_or(0)),
+               fmt::format("--listen=127.0.0.1:{}", TryPort({"127.0.0.1", 0}).value_or(0)),
                "--max-restarts=0", "--hang-timeout=off", "--", "rollcall-bench", "--device=cuda",
                "-b", "1M", "-e", "1M", "-n", "2", "-w", "0"},
               timeout, environment);
