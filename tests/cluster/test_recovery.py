@@ -54,7 +54,7 @@ def test_the_trainers_weights_equal_an_undisturbed_runs(lab):
 
 @pytest.mark.parametrize("saving", [[], ["--checkpoint-dir", "saved"]])
 def test_with_no_survivor_the_lost_steps_are_reported(lab, saving):
-    job = lab.run(2, "test_rank", "--faults", "pause:0:16,kill-in-commit:*:16", *saving)
+    job = lab.run(2, "test_rank", "--faults", "pause:0:15,kill:*:16", *saving)
     lab.until("a save", lambda status: status["saved_step"] == (10 if saving else 0))
     lab.touch("resume")
     status = lab.training(generation=2)

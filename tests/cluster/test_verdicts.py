@@ -35,7 +35,7 @@ def test_a_rank_killed_for_memory(lab, root):
     """The kernel's counter is played by a file, since a real kill would endanger the machine."""
     (lab.path / "vmstat").write_text("oom_kill 4\n")
     rank = "echo oom_kill 5 > vmstat; kill -9 $$"
-    script = f"mount --bind vmstat /proc/vmstat && exec rollcall run -- sh -c 'sleep 0.3; {rank}'"
+    script = f"mount --bind vmstat /proc/vmstat && exec rollcall run -- sh -c '{rank}'"
     assert "ran out of memory" in lab.spawn("unshare", "-m", "sh", "-c", script).ends(1)
 
 

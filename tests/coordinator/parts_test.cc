@@ -64,7 +64,8 @@ TEST(KeyStore, TakesAnNcclIdOnlyFromRankZero) {
 
 TEST(RestartPolicy, BacksOffOnlyWithoutProgress) {
   RestartPolicy policy;
-  const v1::Incident fault;
+  v1::Incident fault;
+  fault.set_summary("a rank exited");
   const auto delay = [&](uint64_t step) {
     return policy.Decide({fault, true, step, absl::Seconds(1), 0, 10}).delay;
   };

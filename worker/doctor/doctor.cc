@@ -54,8 +54,7 @@ absl::StatusOr<Findings> ExamineMachine(const Options& options) {
   const bool hurried = options.python.empty() && !options.collectives;
   const absl::Duration quick =
       options.timeout.value_or(hurried ? kQuickTimeout : kCollectiveTimeout);
-  std::future<Findings> host =
-      std::async(std::launch::async, CheckHost, std::min(quick, absl::Seconds(1)));
+  std::future<Findings> host = std::async(std::launch::async, CheckHost, quick);
   const absl::StatusOr<CudaSurvey> survey = SurveyInChild(true, quick);
   const CudaSurvey cuda = survey.value_or(CudaSurvey());
 

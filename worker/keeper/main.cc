@@ -109,7 +109,7 @@ class Keeper {
 
   Ended Keep() {
     // The counter is the whole machine's, so only a kill in the last second or two is the rank's.
-    std::array<int64_t, 2> memory_kills = {OutOfMemoryKills(), OutOfMemoryKills()};
+    std::array<int64_t, 2> memory_kills = {memory_kills_at_start_, memory_kills_at_start_};
     Instant counted = Instant::Now();
     std::optional<int> status;
     while (!(status = Reap())) {
@@ -228,6 +228,7 @@ class Keeper {
   }
 
   SignalReader signals_;
+  const int64_t memory_kills_at_start_ = OutOfMemoryKills();
   pid_t rank_ = 0;
   // The process group that had the terminal before the rank.
   pid_t foreground_ = 0;
