@@ -202,8 +202,9 @@ RestartPolicy::Decision Recovery::Charge(absl::Duration lasted) {
       return {fault.summary() + " That status means bad input, which no restart can mend."};
     }
   }
-  RestartPolicy::Decision decision = policy_.Decide(
-      {fault, job_.resident, job_.furthest_step, lasted, job_.restarts, job_.MaxRestarts()});
+  RestartPolicy::Decision decision =
+      policy_.Decide({fault, job_.resident, job_.resident ? job_.furthest_step : job_.latest_step,
+                      lasted, job_.restarts, job_.MaxRestarts()});
   if (decision.give_up.empty()) ++job_.restarts;
   return decision;
 }

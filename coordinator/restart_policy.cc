@@ -14,12 +14,21 @@ constexpr absl::Duration kLongestDelay = absl::Seconds(30);
 // A command that shows no steps is taken to have made progress if it ran this long.
 constexpr absl::Duration kLongRun = absl::Minutes(1);
 
+// A command counts its steps from its own start, so any step may be a new one. Only a fault of its
+// own making after as many steps as last time suggests that it went over the same ground.
+bool FailedAtTheSameStep(const RestartPolicy::Attempt& attempt, uint64_t last_steps) {
+  const v1::Incident::Kind kind = attempt.fault.kind();
+  return attempt.furthest_step == last_steps && kind != v1::Incident::RANK_KILLED &&
+         kind != v1::Incident::TASK_LOST;
+}
+
 }  // namespace
 
 RestartPolicy::Decision RestartPolicy::Decide(const Attempt& attempt) {
   const bool shows_steps = attempt.resident || attempt.furthest_step > 0;
-  const bool progress =
-      shows_steps ? attempt.furthest_step > furthest_step_ : attempt.lasted > kLongRun;
+  const bool progress = attempt.resident ? attempt.furthest_step > furthest_step_
+                        : shows_steps    ? !FailedAtTheSameStep(attempt, furthest_step_)
+                                         : attempt.lasted > kLongRun;
   furthest_step_ = attempt.furthest_step;
   if (progress || first_cause_.empty()) {
     fruitless_ = 0;

@@ -10,7 +10,7 @@ from common import DDP, PYTHON, Row, Trace, ranks_of, scratch
 
 KILLS = 20
 # Enough steps for the next interpreters to have imported PyTorch.
-PRELOAD_STEPS = 120
+PRELOAD_STEPS = 100
 WATCHING = """
 import time, torch
 optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])

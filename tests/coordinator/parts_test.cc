@@ -76,6 +76,20 @@ TEST(RestartPolicy, BacksOffOnlyWithoutProgress) {
   EXPECT_EQ(delay(6), absl::ZeroDuration());
 }
 
+TEST(RestartPolicy, KnowsThatACommandCountsItsStepsAfresh) {
+  RestartPolicy policy;
+  v1::Incident fault;
+  fault.set_summary("a rank ended");
+  const auto delay = [&](v1::Incident::Kind kind, uint64_t steps) {
+    fault.set_kind(kind);
+    return policy.Decide({fault, false, steps, absl::Seconds(1), 0, 10}).delay;
+  };
+  EXPECT_EQ(delay(v1::Incident::RANK_KILLED, 500), absl::ZeroDuration());
+  EXPECT_EQ(delay(v1::Incident::RANK_KILLED, 500), absl::ZeroDuration());
+  EXPECT_EQ(delay(v1::Incident::RANK_EXITED, 30), absl::ZeroDuration());
+  EXPECT_GT(delay(v1::Incident::RANK_EXITED, 30), absl::ZeroDuration());
+}
+
 TEST(History, RefusesWhatItCannotReadAndLeavesItAlone) {
   const TemporaryFolder folder;
   const std::string path = folder / "history.sqlite";

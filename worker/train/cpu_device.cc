@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 #include <sys/mman.h>
@@ -74,6 +75,9 @@ class CpuDevice : public Device {
 std::unique_ptr<Device> MakeCpuDevice() {
   // Ranks usually share their machine, and the thread count changes the rounding.
   if (Variable("OMP_NUM_THREADS").empty()) omp_set_num_threads(1);
+  // oneDNN and Gloo allocate scratch memory in every call, which must not be fresh pages each time.
+  mallopt(M_MMAP_THRESHOLD, 8 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
   return std::make_unique<CpuDevice>();
 }
 
