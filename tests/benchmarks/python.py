@@ -52,8 +52,8 @@ def seconds_to_name(example):
 
 def run():
     peer = torchrun_restart()
-    warm, step = restarts(KILLS, PRELOAD_STEPS, "--preload")
-    cold, _ = restarts(7, 25)
+    warm, _ = restarts(KILLS, PRELOAD_STEPS, "--preload")
+    cold, step = restarts(7, 25)
     yield Row(
         f"Kills of {KILLS} that an unchanged DDP script recovered from", len(warm), least=KILLS
     )
