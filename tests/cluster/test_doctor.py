@@ -56,7 +56,7 @@ def test_gpu(lab, root, env, severity, word):
 
 
 def test_gpu_without_a_driver_in_a_container_and_after_an_upgrade(lab, root):
-    if lab.spawn("rollcall-probe").ends().count('"library":""'):
+    if lab.spawn("rollcall-probe").ends().count('"file":""'):
         assert_finds(
             doctor(lab, "gpu", setup="mount -t tmpfs none /proc/driver"), "note", "no NVIDIA driver"
         )

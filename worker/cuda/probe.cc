@@ -34,7 +34,7 @@ DriverProbe ProbeDriver() {
   // Only this one tells the parts of a partitioned GPU apart.
   if (auto* newer = library->Find<int(void*, int)>("cuDeviceGetUuid_v2")) get_uuid = newer;
 
-  probe.library = library->Path();
+  probe.file = library->Path();
   get_version(&probe.cuda_version);
   int count = 0;
   probe.error = init(0);
@@ -58,7 +58,7 @@ DriverProbe ProbeDriver() {
 
 std::string ExplainNoGpu(const DriverProbe& probe) {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (probe.library.empty()) {
+  if (probe.file.empty()) {
     const bool absent = probe.load_error.starts_with("libcuda.so.1: cannot open");
     return absent ? "no NVIDIA driver is installed (libcuda.so.1 was not found)"
                   : "the NVIDIA driver cannot be loaded: " + probe.load_error;
@@ -70,13 +70,13 @@ std::string ExplainNoGpu(const DriverProbe& probe) {
       if (visible == nullptr) return "the NVIDIA driver finds no GPU";
       return fmt::format("CUDA_VISIBLE_DEVICES='{}' leaves no GPU visible", visible);
     case 34:
-      return probe.library + " is the toolkit's stub, and not a driver";
+      return probe.file + " is the toolkit's stub, and not a driver";
     case 802:
       return "the driver's daemons, such as nvidia-fabricmanager, are not ready";
     case 803:
-      return "the NVIDIA kernel module and " + probe.library + " are of different versions";
+      return "the NVIDIA kernel module and " + probe.file + " are of different versions";
     case 804:
-      return probe.library + " is a forward-compatibility driver, which this GPU does not support";
+      return probe.file + " is a forward-compatibility driver, which this GPU does not support";
     default:
       return fmt::format("the NVIDIA driver failed to start, with CUDA error {}", probe.error);
   }

@@ -14,8 +14,8 @@ struct DriverProbe {
     int capability = 0;
   };
 
-  // Empty if the library could not be loaded, and `load_error` then says why.
-  std::string library;
+  // The library. Empty if it could not be loaded, and `load_error` then says why.
+  std::string file;
   std::string load_error;
   // The first CUresult that was not a success.
   int error = 0;

@@ -24,7 +24,7 @@ Finding Explain(const DriverProbe& driver) {
     return Finding{"gpu", severity, std::move(summary) + ".", std::move(remedy)};
   };
   const std::string kernel = DriverVersionIn(SmallFile("/proc/driver/nvidia/version"));
-  const std::string user = DriverVersionIn(driver.library.substr(driver.library.rfind('/') + 1));
+  const std::string user = DriverVersionIn(driver.file.substr(driver.file.rfind('/') + 1));
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const bool none = driver.error == 0 || driver.error == 100 || driver.error == 101;
 
@@ -41,25 +41,25 @@ Finding Explain(const DriverProbe& driver) {
         Severity::kError,
         fmt::format(
             "Driver mismatch: the kernel module{} and the user-space library {} differ in version",
-            kernel.empty() ? "" : " " + kernel, driver.library),
+            kernel.empty() ? "" : " " + kernel, driver.file),
         kReload);
   }
-  if (!driver.library.empty() && none && visible != nullptr) {
+  if (!driver.file.empty() && none && visible != nullptr) {
     return finding(Severity::kWarning, ExplainNoGpu(driver),
                    "To see them all: unset CUDA_VISIBLE_DEVICES");
   }
-  if (!kernel.empty() && (driver.library.empty() || !Exists("/dev/nvidiactl"))) {
+  if (!kernel.empty() && (driver.file.empty() || !Exists("/dev/nvidiactl"))) {
     return finding(
         Severity::kWarning,
         fmt::format("The host runs NVIDIA driver {}, but {} missing here, as in a container that "
                     "was given no GPU",
                     kernel,
-                    driver.library.empty() ? "libcuda.so.1 is" : "the devices /dev/nvidia* are"),
+                    driver.file.empty() ? "libcuda.so.1 is" : "the devices /dev/nvidia* are"),
         "Start the container with 'docker run --gpus all', or request nvidia.com/gpu for the pod.");
   }
   if (none) {
     const bool broken =
-        driver.library.empty() && !driver.load_error.starts_with("libcuda.so.1: cannot open");
+        driver.file.empty() && !driver.load_error.starts_with("libcuda.so.1: cannot open");
     return finding(
         broken ? Severity::kError : Severity::kNote,
         "There is no GPU to use: " + ExplainNoGpu(driver),

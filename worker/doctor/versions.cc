@@ -72,7 +72,7 @@ Findings CheckVersions(const DriverProbe& driver, const CudaStack& stack) {
     if (usable && version / 1000 > driver.cuda_version / 1000) too_new.push_back(facts.back());
     needed = std::max(needed, version);
   }
-  const std::string supported = fmt::format("driver ({}) supports CUDA {}", driver.library,
+  const std::string supported = fmt::format("driver ({}) supports CUDA {}", driver.file,
                                             CudaVersionText(driver.cuda_version));
   if (!too_new.empty()) {
     add(Severity::kError,
