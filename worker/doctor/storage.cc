@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "common/files.h"
+#include "common/paths.h"
 #include "common/random.h"
 #include "common/status.h"
 #include "worker/doctor/checks.h"
@@ -95,11 +96,10 @@ Findings TryAll(const std::string& folder, const std::string& scratch) {
 
 Findings CheckStorage(const std::string& folder) {
   // A folder that a job would make is judged by the one that it would be made in.
-  std::error_code error;
-  fs::path existing = fs::absolute(folder, error);
-  while (existing.has_relative_path() && !Exists(existing)) existing = existing.parent_path();
+  const fs::path existing = NearestExisting(folder);
   const std::string scratch = existing / fmt::format("rollcall-doctor-{:016x}", RandomId());
   Findings findings = TryAll(folder, scratch);
+  std::error_code error;
   fs::remove_all(scratch, error);
   if (error && Exists(scratch)) {
     findings.push_back(

@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "common/files.h"
+#include "common/paths.h"
 #include "common/signals.h"
 #include "common/status.h"
 #include "worker/checkpoint/safetensors.h"
@@ -25,10 +26,7 @@ void Say(const std::string& line) { std::fputs((line + "\n").c_str(), stderr); }
 
 uint8_t FitnessFor(const std::string& folder) {
   if (folder.empty()) return 0;
-  std::error_code ignored;
-  std::filesystem::path path = std::filesystem::absolute(folder, ignored);
-  while (path.has_relative_path() && !std::filesystem::exists(path, ignored))
-    path = path.parent_path();
+  const std::filesystem::path path = NearestExisting(folder);
   if (!IsFolder(path) || access(path.c_str(), W_OK) != 0) return 0;
   return IsFolder(folder) ? 2 : 1;
 }

@@ -1,7 +1,6 @@
 #include <malloc.h>
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 
@@ -9,6 +8,7 @@
 #include "common/status.h"
 #include "worker/train/convolution.h"
 #include "worker/train/device.h"
+#include "worker/train/pages.h"
 
 namespace rollcall::train {
 namespace {
@@ -31,12 +31,8 @@ class CpuDevice : public Device {
   Memory memory() const override { return Memory::kHost; }
 
   absl::StatusOr<Array> Allocate(size_t count) override {
-    const size_t bytes = std::max<size_t>(count, 1) * sizeof(float);
-    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return SystemError("allocate", fmt::format("{} bytes", bytes));
-    // The products stride over whole matrices, which small pages make slow.
-    madvise(memory, bytes, MADV_HUGEPAGE);
-    return Array(static_cast<float*>(memory), [bytes](float* array) { munmap(array, bytes); });
+    ASSIGN_OR_RETURN(std::shared_ptr<char> pages, AllocatePages(count * sizeof(float)));
+    return Array(reinterpret_cast<float*>(pages.get()), [pages](float*) mutable { pages.reset(); });
   }
 
   absl::Status Run(const Operation& operation) override {

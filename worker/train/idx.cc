@@ -3,12 +3,12 @@
 #include <endian.h>
 #include <fcntl.h>
 #include <libdeflate.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/files.h"
 #include "common/status.h"
+#include "worker/train/pages.h"
 
 namespace rollcall::train {
 namespace {
@@ -17,16 +17,6 @@ constexpr std::string_view kGzipMagic = "\x1f\x8b";
 constexpr std::string_view kIdxMagic("\0\0\x08", 3);
 // No deflate stream expands by more.
 constexpr size_t kMostExpansion = 1032;
-
-// Huge pages save most of the page faults, which a replaced rank would wait for.
-absl::StatusOr<std::shared_ptr<char>> AllocatePages(size_t bytes) {
-  void* memory =
-      mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return SystemError("allocate", fmt::format("{} bytes", bytes));
-  madvise(memory, bytes, MADV_HUGEPAGE);
-  return std::shared_ptr<char>(static_cast<char*>(memory),
-                               [bytes](char* pages) { munmap(pages, bytes + 1); });
-}
 
 uint32_t WordAt(std::string_view bytes, size_t offset) {
   uint32_t word = 0;
