@@ -21,9 +21,6 @@ void DisbandBelatedly(Job& job) {
 
 // Once as many agents are back as the generation has tasks, the others were not part of it.
 void DropPresumedMembers(Job& job) {
-  const size_t back = std::count_if(job.tasks.begin(), job.tasks.end(),
-                                    [&](const Task& task) { return job.InGeneration(task); });
-  if (back < job.adoption->task_count) return;
   for (Task& task : job.tasks) {
     if (task.member && !job.InGeneration(task)) {
       task.member = false;
@@ -132,6 +129,7 @@ void Admission::AdoptRun(uint64_t run) {
     job_.adoption->has_record = true;
     job_.generation = record.generation();
     if (record.generation_ended()) job_.adoption->ended_through = record.generation().number();
+    if (!record.generation_in_doubt()) job_.adoption->vouched_for = record.generation().id();
     job_.restarts = record.restarts();
     job_.furthest_step = record.furthest_step();
     for (const std::string& name : record.drained()) {
@@ -162,6 +160,7 @@ void Admission::AdoptGeneration(const v1::Hello& hello) {
     job_.generation = assignment.generation();
     job_.world_size = assignment.world_size();
     job_.adoption->task_count = assignment.task_count();
+    job_.adoption->tasks_back = 0;
     for (Task& task : job_.tasks) {
       task.member = true;
       task.assignment.Clear();
@@ -187,9 +186,12 @@ void Admission::Seat(const v1::Hello& hello, Task& task) {
   task.kill.clear();
   task.judged.clear();
 
-  if (job_.InGeneration(task)) {
+  // Even a task that was evicted before it came back must not abort until the others are fenced.
+  if (job_.HasGeneration() && hello.assignment().generation().id() == job_.generation.id())
     task.assignment = hello.assignment();
-    if (job_.adoption && job_.adoption->task_count < job_.tasks.size()) DropPresumedMembers(job_);
+  if (job_.InGeneration(task)) {
+    if (job_.adoption && ++job_.adoption->tasks_back == job_.adoption->task_count)
+      DropPresumedMembers(job_);
   } else {
     // What its ranks did in a generation that ended without it is past, and not to be trusted.
     for (const v1::RankReport& rank : hello.report().ranks()) {
@@ -219,11 +221,9 @@ void Disband(Job& job) {
     if (job.InGeneration(task)) {
       const auto& ranks = task.report.ranks();
       const bool fenced = std::all_of(ranks.begin(), ranks.end(), [&](const v1::RankReport& rank) {
-        const bool doomed = std::count(task.kill.begin(), task.kill.end(), rank.launch()) > 0;
-        return doomed || rank.has_exit() || !rank.has_state() ||
-               Member{&task, &rank}.State().fenced();
+        return Member{&task, &rank}.Fenced();
       });
-      if (!fenced) task.distrust_through = job.generation.number();
+      if (!fenced || job.InDoubt()) task.distrust_through = job.generation.number();
     }
     task.member = false;
   }

@@ -365,6 +365,7 @@ v1::RunRecord Core::Record() const {
   record.set_job(job_.options.job);
   *record.mutable_generation() = job_.generation;
   record.set_generation_ended(!job_.HasGeneration());
+  record.set_generation_in_doubt(job_.InDoubt());
   record.set_restarts(job_.restarts);
   for (const Task& task : job_.tasks) {
     if (task.drained) record.add_drained(task.name);

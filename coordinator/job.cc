@@ -1,5 +1,7 @@
 #include "coordinator/job.h"
 
+#include <algorithm>
+
 #include "common/status.h"
 
 namespace rollcall::coordinator {
@@ -12,6 +14,10 @@ std::string Member::Describe() const {
 bool Member::Done() const {
   if (!rank->has_exit()) return State().finished();
   return rank->exit().status() == 0 && rank->exit().signal() == 0 && !rank->exit().asked();
+}
+
+bool Member::Ending() const {
+  return rank->has_exit() || std::count(task->kill.begin(), task->kill.end(), rank->launch()) > 0;
 }
 
 const v1::RankState& Member::State() const {
@@ -41,6 +47,11 @@ void Job::Enter(Stage next) {
 
 void Job::Announce() {
   for (Task& task : tasks) task.directive_due = true;
+}
+
+bool Job::InDoubt() const {
+  return HasGeneration() && adoption && adoption->vouched_for != generation.id() &&
+         adoption->tasks_back < adoption->task_count;
 }
 
 bool Job::InGeneration(const Task& task) const {

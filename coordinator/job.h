@@ -60,6 +60,11 @@ struct Member {
   std::string Describe() const;
   // It has finished its work, or exited with 0 of its own accord.
   bool Done() const;
+  // It has exited, or its agent has been told to kill it.
+  bool Ending() const;
+  // As a resident rank it can commit nothing more. One that has not spoken yet gets the fence with
+  // its first orders.
+  bool Fenced() const { return Ending() || !rank->has_state() || State().fenced(); }
   // Its state, if that is about the generation.
   const v1::RankState& State() const;
 };
@@ -111,9 +116,13 @@ struct Job {
   struct Adoption {
     Instant since;
     bool has_record = false;
+    // The adopted generation's tasks, and how many of them have come back to it.
     uint32_t task_count = 0;
+    uint32_t tasks_back = 0;
     // The record says that this generation has ended.
     uint32_t ended_through = 0;
+    // The record says that no rank was told to abort the generation with this id.
+    uint64_t vouched_for = 0;
   };
   std::optional<Adoption> adoption;
 
@@ -123,6 +132,9 @@ struct Job {
   void Announce();
 
   bool HasGeneration() const { return stage == Stage::kRunning || stage == Stage::kFencing; }
+  // The current generation may have been aborted before this coordinator began, by tasks that it
+  // has not heard from. A fence then proves nothing.
+  bool InDoubt() const;
   // The task's agent has taken up the current generation.
   bool InGeneration(const Task& task) const;
   std::vector<Member> Members();

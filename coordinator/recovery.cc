@@ -29,11 +29,9 @@ bool Contains(const Range& range, const Value& value) {
   return std::find(range.begin(), range.end(), value) != range.end();
 }
 
-// It can commit nothing more, or has been doomed.
+// A command cannot be fenced, only ended.
 bool Fenced(const Job& job, const Member& member) {
-  if (member.rank->has_exit() || Contains(member.task->kill, member.rank->launch())) return true;
-  // A resident rank that has not spoken yet gets the fence with its first orders.
-  return job.resident && (!member.rank->has_state() || member.State().fenced());
+  return job.resident ? member.Fenced() : member.Ending();
 }
 
 }  // namespace
