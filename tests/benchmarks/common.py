@@ -28,6 +28,10 @@ BEST_SETTINGS = {
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
     "NO_GCE_CHECK": "true",
+    "TORCHFT_USE_OTEL": "false",
+    "RUST_LOG": "error",
+    # Each TCPStore client would otherwise wait for a name server to name ::ffff:127.0.0.1.
+    "RES_OPTIONS": "attempts:0",
 }
 
 

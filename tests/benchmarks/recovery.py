@@ -1,4 +1,4 @@
-"""Recovery of the reference job from kill -9, beside torchrun."""
+"""Recovery of the reference job from kill -9, beside torchrun and torchft."""
 
 import functools
 import os
@@ -7,7 +7,7 @@ import signal
 import time
 from statistics import median
 
-from common import Row, Trace, descendants, ranks_of, scratch, torchrun
+from common import PEERS, PYTHON, Row, Trace, descendants, ranks_of, scratch, torchrun
 
 KILLS = 100
 PEER_KILLS = 7
@@ -48,6 +48,39 @@ def torchrun_restart():
     with scratch(peer=True) as lab:
         torchrun(lab, 1_000_000, "--save", flags=["--max-restarts=99", "--monitor-interval=0.01"])
         return median(restarts_of(lab, PEER_KILLS))
+
+
+def torchft_recovery(replicas):
+    """Gives the time from each kill to a step of 1 or 2 replicas, and its part in starting Python.
+
+    Each case has what suits it. For 1, the quorum overlaps the step, and no restart competes with
+    it. For 2, the quorum comes first, so that the new replica's gradients count in its first step.
+    """
+    with scratch(peer=True) as lab:
+        port, trace, dice, times = lab.free_port(), Trace(lab), random.Random(1), []
+        flags = ["--wait-for-quorum"] if replicas == 2 else []
+
+        def launch(role):
+            return lab.spawn(PYTHON, PEERS / "torchft_ddp.py", role, port, *flags)
+
+        def step_of(size, after):
+            return trace.first(lambda x: x["replicas"] == size and x["time"] > after)["time"]
+
+        launch("lighthouse").says("serving")
+        processes = [launch(index) for index in range(2)]
+        step_of(2, after=0)
+        for index in (count % 2 for count in range(PEER_KILLS)):
+            trace.more(25)
+            time.sleep(dice.uniform(0, 0.2))
+            killed = kill(processes[index].pid)
+            if replicas == 1:
+                step_of(1, killed)
+            processes[index] = launch(index)
+            alone = step_of(1, killed)
+            both = step_of(2, alone)
+            ready = trace.first(lambda line, killed=killed: line["ready"] > killed)["ready"]
+            times.append((alone - killed, 0) if replicas == 1 else (both - killed, ready - killed))
+        return times
 
 
 def random_kills(lab):
@@ -106,4 +139,10 @@ def run():
     split = ", ".join(f"{name} {1000 * median(x):.0f}" for name, x in zip(names, zip(*parts)))
     detail = f"Rollcall {1000 * ours:.0f} ms ({split}), torchrun {peer:.2f} s"
     yield Row("Kill to next step, times faster than torchrun", peer / ours, detail, least=10)
+    peer, starting = map(median, zip(*torchft_recovery(replicas=2)))
+    detail = f"torchft {peer:.2f} s, of which {starting:.2f} s to start Python and load the data"
+    yield Row("Kill to a full group's step, times faster than torchft", peer / ours, detail, 1)
+    peer = median(seconds for seconds, _ in torchft_recovery(replicas=1))
+    detail = f"torchft {1000 * peer:.0f} ms with one replica, Rollcall with both"
+    yield Row("Kill to any step, times faster than torchft", peer / ours, detail)
     yield Row(f"Throughput kept with a kill every {PERIOD} s", throughput_kept(), least=0.95)

@@ -25,7 +25,7 @@ def batch(data, step, rank, world_size):
     return images.astype(np.float32) / 255, labels.astype(np.int64)
 
 
-def trace(rank, step):
+def trace(rank, step, **more):
     with open("trace", "a") as file:
-        line = {"time": time.time(), "rank": rank, "step": step, "pid": os.getpid()}
+        line = {"time": time.time(), "rank": rank, "step": step, "pid": os.getpid(), **more}
         file.write(json.dumps(line) + "\n")
