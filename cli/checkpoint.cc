@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/say.h"
 #include "common/signals.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -19,10 +20,8 @@ using checkpoint::Manifest;
 constexpr int kLookEveryMilliseconds = 200;
 constexpr absl::Duration kDefaultSettle = absl::Seconds(2);
 
-void Say(const std::string& line) {
-  std::fputs((PlainText(line) + "\n").c_str(), stdout);
-  std::fflush(stdout);
-}
+// Names and manifests come from storage, and may hold control characters.
+void SayPlainly(const std::string& line) { Say(PlainText(line)); }
 
 void Warn(const std::string& message) { Log(LogLevel::kWarning, message); }
 
@@ -40,21 +39,21 @@ absl::StatusOr<int> Survey(const std::string& folder, bool verify) {
   if (!IsFolder(folder)) return BadInput("{} is not a folder", folder);
   ASSIGN_OR_RETURN(const std::vector<Checkpoint> checkpoints, checkpoint::List(folder));
   bool sound = !checkpoints.empty();
-  if (checkpoints.empty()) Say(folder + " holds no checkpoint");
+  if (checkpoints.empty()) SayPlainly(folder + " holds no checkpoint");
   for (const Checkpoint& entry : checkpoints) {
     const absl::StatusOr<Manifest> manifest =
         verify ? checkpoint::Verify(entry) : entry.ReadManifest();
     sound = sound && manifest.ok();
-    Say(fmt::format("{}  {}", entry.path,
-                    !manifest.ok() ? "unusable: " + Message(manifest.status())
-                                   : (verify ? "ok: " : "") + Summarize(*manifest)));
+    SayPlainly(fmt::format("{}  {}", entry.path,
+                           !manifest.ok() ? "unusable: " + Message(manifest.status())
+                                          : (verify ? "ok: " : "") + Summarize(*manifest)));
   }
   return verify && !sound ? kExitFailed : kExitDone;
 }
 
 absl::Status Publish(const std::string& source, const std::string& folder, size_t keep) {
   ASSIGN_OR_RETURN(const Checkpoint saved, checkpoint::Put(source, folder));
-  Say(fmt::format("stored {} as {}", source, saved.path));
+  SayPlainly(fmt::format("stored {} as {}", source, saved.path));
   if (const absl::Status pruned = checkpoint::Prune(folder, saved, keep); !pruned.ok())
     Warn(Message(pruned));
   return absl::OkStatus();
@@ -64,8 +63,8 @@ absl::Status Publish(const std::string& source, const std::string& folder, size_
 absl::StatusOr<int> Watch(const std::string& source, const std::string& folder, size_t keep,
                           absl::Duration settle) {
   ASSIGN_OR_RETURN(SignalReader signals, SignalReader::Open({SIGINT, SIGTERM, SIGHUP}));
-  Say(fmt::format("watching {}, to store it whenever it has not changed for {}", source,
-                  Describe(settle)));
+  SayPlainly(fmt::format("watching {}, to store it whenever it has not changed for {}", source,
+                         Describe(settle)));
   std::string published;
   std::string seen;
   Instant since = Instant::Now();
@@ -105,7 +104,7 @@ absl::StatusOr<int> Run(Arguments& arguments) {
   if (verb != "get" || words.size() != 3)
     return BadInput("expected list DIR, verify DIR, put SOURCE DIR or get DIR DEST");
   ASSIGN_OR_RETURN(const Checkpoint fetched, checkpoint::Get(words[1], words[2], Warn));
-  Say(fmt::format("fetched {} into {}", fetched.path, words[2]));
+  SayPlainly(fmt::format("fetched {} into {}", fetched.path, words[2]));
   return kExitDone;
 }
 

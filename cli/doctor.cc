@@ -1,8 +1,11 @@
 #include "worker/doctor/doctor.h"
 
+#include <unistd.h>
+
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
+#include "common/files.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -61,7 +64,8 @@ absl::StatusOr<int> Examine(Arguments& arguments) {
                                                   : doctor::ExamineMachine(options));
   std::stable_sort(findings.begin(), findings.end(),
                    [](const Finding& a, const Finding& b) { return a.severity > b.severity; });
-  std::fputs((json ? AsJson(findings) : AsText(findings)).c_str(), stdout);
+  RETURN_IF_ERROR(
+      WriteAll(STDOUT_FILENO, json ? AsJson(findings) : AsText(findings), "the output"));
   return CountOf(findings, Severity::kError) > 0 ? kExitFailed : kExitDone;
 }
 

@@ -1,7 +1,10 @@
+#include <unistd.h>
+
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
 #include "cli/settings.h"
+#include "common/files.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -42,7 +45,7 @@ absl::StatusOr<int> ShowSpec(Arguments& arguments) {
       const std::optional<ClusterSpec> spec,
       LoadSpec(arguments.operands.empty() ? arguments.Text("cluster") : arguments.operands[0]));
   if (!spec) return BadInput("there is no cluster spec: give a FILE or set TF_CONFIG");
-  std::fputs((json ? AsJson(*spec) : AsText(*spec)).c_str(), stdout);
+  RETURN_IF_ERROR(WriteAll(STDOUT_FILENO, json ? AsJson(*spec) : AsText(*spec), "the output"));
   return kExitDone;
 }
 

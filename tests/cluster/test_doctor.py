@@ -200,3 +200,9 @@ def test_log_reads_a_file_or_standard_input(lab):
 def test_a_dead_ranks_output_is_explained_in_its_incident(lab):
     output = lab.run(1, "sh", "-c", f"cat {DATA}/logs/container.txt; exit 1").ends(1)
     assert "--shm-size" in output and "/dev/shm" in output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("command", ["doctor --json --log /dev/null", "spec --json spec.json"])
+def test_a_report_that_cannot_be_written_is_a_failure(lab, command):
+    lab.write_spec(1)
+    assert "No space left" in lab.spawn("sh", "-c", f"rollcall {command} >/dev/full").ends(1)

@@ -1,7 +1,6 @@
 // Puts a prefix before each line of a rank's output, in a way that lets many ranks share a reader.
 #pragma once
 
-#include <deque>
 #include <string>
 #include <string_view>
 

@@ -7,6 +7,7 @@
 
 #include "common/files.h"
 #include "common/paths.h"
+#include "common/say.h"
 #include "common/signals.h"
 #include "common/status.h"
 #include "worker/checkpoint/safetensors.h"
@@ -21,8 +22,6 @@ using checkpoint::Manifest;
 
 constexpr const char* kModelFile = "model.safetensors";
 constexpr const char* kOptimizerFile = "optimizer.safetensors";
-
-void Say(const std::string& line) { std::fputs((line + "\n").c_str(), stderr); }
 
 uint8_t FitnessFor(const std::string& folder) {
   if (folder.empty()) return 0;
@@ -68,7 +67,8 @@ absl::StatusOr<uint64_t> LoadOne(const Checkpoint& from, Replica& replica) {
   for (const auto& [name, value] : replica.state().settings) {
     if (manifest.settings.contains(name) && manifest.settings[name] != value) {
       Say(fmt::format("warning: {} is {}, and was {} when the checkpoint was saved", name, value,
-                      manifest.settings[name]));
+                      manifest.settings[name]),
+          STDERR_FILENO);
     }
   }
   return manifest.step.value_or(0);
@@ -112,7 +112,8 @@ absl::StatusOr<std::optional<uint64_t>> Checkpointer::Load(Replica& replica) {
   for (const Checkpoint& checkpoint : checkpoints) {
     const absl::StatusOr<uint64_t> step = LoadOne(checkpoint, replica);
     if (step.ok()) {
-      Say(fmt::format("resuming from the checkpoint of step {} in {}", *step, checkpoint.path));
+      Say(fmt::format("resuming from the checkpoint of step {} in {}", *step, checkpoint.path),
+          STDERR_FILENO);
       NoteSaved(*step);
       return *step;
     }
@@ -124,7 +125,8 @@ absl::StatusOr<std::optional<uint64_t>> Checkpointer::Load(Replica& replica) {
     }
     // Starting afresh would in time prune a checkpoint that is only out of reach for now.
     if (!absl::IsDataLoss(step.status())) return step.status();
-    Say(fmt::format("warning: passing over {}: {}", checkpoint.path, Message(step.status())));
+    Say(fmt::format("warning: passing over {}: {}", checkpoint.path, Message(step.status())),
+        STDERR_FILENO);
   }
   return std::nullopt;
 }
@@ -156,7 +158,7 @@ void Checkpointer::Write(const State& state, uint64_t step) {
     status = InContext("old checkpoints stay",
                        checkpoint::Prune(folder_, *saved, checkpoint::kCheckpointsKept));
   }
-  if (!status.ok()) Say("warning: " + Message(status));
+  if (!status.ok()) Say("warning: " + Message(status), STDERR_FILENO);
   link_.Report([&](Holdings& holdings) { holdings.save_error = Message(status); });
 }
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "common/say.h"
 #include "common/status.h"
 
 namespace rollcall::train {
@@ -11,9 +12,6 @@ namespace {
 constexpr size_t kBarWidth = 24;
 constexpr absl::Duration kBarEvery = absl::Milliseconds(100);
 constexpr absl::Duration kLineEvery = absl::Seconds(2);
-
-// Output that nobody can take is no reason to stop training.
-void Print(const std::string& text) { WriteAll(STDOUT_FILENO, text, "").IgnoreError(); }
 
 }  // namespace
 
@@ -37,8 +35,8 @@ void Reporter::Step(const Job& job, uint64_t steps, double loss) {
   const std::string text = fmt::format("step {}/{}  loss {:.4f}", job.step(), steps, loss);
   if (!terminal_) return Say(text);
   if (job.rank() != 0) return;
-  Print(fmt::format("\r[{:<{}}] {}{}", std::string(job.step() * kBarWidth / steps, '#'), kBarWidth,
-                    text, last ? "\n" : ""));
+  SayPart(fmt::format("\r[{:<{}}] {}{}", std::string(job.step() * kBarWidth / steps, '#'),
+                      kBarWidth, text, last ? "\n" : ""));
   bar_shown_ = !last;
 }
 
@@ -51,7 +49,7 @@ void Reporter::Result(const Job& job, double accuracy, const std::string& weight
 }
 
 void Reporter::Say(const std::string& line) {
-  Print((std::exchange(bar_shown_, false) ? "\n" : "") + line + "\n");
+  rollcall::Say((std::exchange(bar_shown_, false) ? "\n" : "") + line);
 }
 
 // One write to a line, so that ranks can share the file.
