@@ -89,6 +89,19 @@ TEST_F(StoreTest, RefusesToOverwriteOrToStoreItself) {
   EXPECT_THAT(ErrorOf(Put(root_ / "source", root_ / "source/store")), HasSubstr("inside"));
 }
 
+TEST_F(StoreTest, AFetchThatIsOvertakenLeavesTheOthersFilesAlone) {
+  PutVersion("good");
+  for (int i = 0; i < 2; ++i)
+    std::filesystem::remove(PutVersion("torn").path + "/" + kManifestName);
+  const std::string destination = root_ / "out";
+  bool overtaken = false;
+  const auto overtake = [&](const std::string& /*warning*/) {
+    if (!std::exchange(overtaken, true)) Must(Get(store_, destination, [](const std::string&) {}));
+  };
+  EXPECT_FALSE(Get(store_, destination, overtake).ok());
+  EXPECT_EQ(Contents(destination + "/nested/weights"), "good");
+}
+
 TEST(Manifest, RefusesAPathThatLeadsOutside) {
   for (const char* path : {"../x", "/etc/x", "a/../../x", ""}) {
     EXPECT_THAT(ErrorOf(ParseManifest(Must(FormatManifest({.files = {{path, 1, ""}}}))), kDataLoss),

@@ -52,20 +52,30 @@ bool IsInside(const std::string& inner, const std::string& outer) {
   return !relative.empty() && *relative.begin() != "..";
 }
 
+void Empty(const fs::path& folder) {
+  std::error_code ignored;
+  for (const std::string& name : ListFolder(folder).value_or(std::vector<std::string>()))
+    fs::remove_all(folder / name, ignored);
+}
+
+// Ranks on one host may all fetch to the same place. Only the one that creates the first file gets
+// further, so only that one clears up after a failure.
 absl::Status Copy(const Checkpoint& checkpoint, const fs::path& destination) {
   ASSIGN_OR_RETURN(const Manifest manifest, checkpoint.ReadManifest());
   RETURN_IF_ERROR(MakeFolders(destination));
   for (const std::string& folder : manifest.folders)
     RETURN_IF_ERROR(MakeFolders(destination / folder));
+  bool owned = false;
   for (const Manifest::File& file : manifest.files) {
-    RETURN_IF_ERROR(WriteNewFile(destination / file.path,
-                                 [&](const Sink& write) { return Read(checkpoint, file, write); }));
+    absl::Status status = WriteNewFile(destination / file.path, [&](const Sink& write) {
+      owned = true;
+      return Read(checkpoint, file, write);
+    });
+    if (status.ok()) continue;
+    if (owned) Empty(destination);
+    return status;
   }
   return absl::OkStatus();
-}
-
-std::vector<std::string> NamesIn(const std::string& folder) {
-  return ListFolder(folder).value_or(std::vector<std::string>());
 }
 
 }  // namespace
@@ -105,8 +115,6 @@ absl::StatusOr<Checkpoint> Get(const std::string& folder, const std::string& des
   for (const Checkpoint& checkpoint : checkpoints) {
     const absl::Status status = Copy(checkpoint, destination);
     if (status.ok()) return checkpoint;
-    for (const std::string& name : NamesIn(destination))
-      fs::remove_all(fs::path(destination) / name, ignored);
     if (!absl::IsDataLoss(status)) return InContext(checkpoint.path, status);
     warn(fmt::format("passing over {}: {}", checkpoint.path, Message(status)));
   }
