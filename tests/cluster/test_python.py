@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import select
 import signal
+import socket
 import sys
 
 import pytest
-from harness import BUILD, descendants, ranks_of, wait_for
+from harness import BUILD, ROOT, descendants, ranks_of, wait_for
 
 PYTHON = sys.executable
 LOOP = """
@@ -189,3 +191,14 @@ def test_debug_gives_one_rank_the_terminal(lab):
             seen += os.read(screen, 4096)
         os.write(screen, answer)
     assert "succeeded" in job.ends()
+
+
+@pytest.mark.parametrize(("ranks", "dials"), [(2, True), (30_000, False)])
+def test_only_a_small_group_probes_pytorchs_store(lab, ranks, dials):
+    with socket.create_server(("127.0.0.1", 0)) as store:
+        host, port = store.getsockname()
+        place = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+        code = f"from rollcall import _torch; _torch._await_store({host!r}, {port})"
+        env = {**place, "RANK": "1", "PYTHONPATH": str(ROOT / "worker/python/python")}
+        lab.spawn(PYTHON, "-B", "-c", code, env=env).ends()
+        assert bool(select.select([store], [], [], 0)[0]) == dials

@@ -25,6 +25,9 @@ LOOK_EVERY_SECONDS = 0.4
 MOST_GROUPS = 16
 MOST_RANKS = 64
 STORE_PATIENCE_SECONDS = 5.0
+TORCH_BACK_OFF_SECONDS = 0.5
+# What rank 0's host gets from all the waiting ranks together, however many they are.
+MOST_DIALS_PER_SECOND = 2000
 
 
 def hook(rank: _rank.Rank) -> None:
@@ -57,11 +60,14 @@ def _await_store(*args: object) -> None:
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if args[:2] != (host, port) or os.environ["RANK"] == "0":
         return
+    pause = max(0.01, int(os.environ["WORLD_SIZE"]) / MOST_DIALS_PER_SECOND)
+    if pause >= TORCH_BACK_OFF_SECONDS:
+        return
     deadline = time.monotonic() + STORE_PATIENCE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=1):
             return
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def _count_steps(rank: _rank.Rank) -> None:
