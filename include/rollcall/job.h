@@ -81,7 +81,8 @@ class Job {
   virtual bool stopping() const = 0;
 
   // All work in place, and return when the result is there. On a GPU they follow the work in the
-  // legacy default stream. After an error the buffer holds garbage.
+  // legacy default stream, and leave none there even if they fail. After an error the buffer holds
+  // garbage.
   virtual absl::Status AllReduce(Buffer buffer, Reduction reduction = Reduction::kSum) = 0;
   virtual absl::Status Broadcast(Buffer buffer, int root) = 0;
   // The buffer has one equal part for each rank, and the caller has filled its own.

@@ -11,9 +11,11 @@
 #include "common/files.h"
 #include "common/flags.h"
 #include "common/process.h"
+#include "common/say.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "rollcall/job.h"
+#include "worker/cuda/gpu.h"
 
 namespace rollcall {
 namespace {
@@ -24,16 +26,15 @@ constexpr absl::Duration kWork = absl::Milliseconds(2);
 
 bool Exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 
-void Say(const std::string& line) { WriteAll(STDOUT_FILENO, line + "\n", "").IgnoreError(); }
-
 [[gnu::noinline]] void StuckInLoader() {
   while (true) pause();
 }
 
 class Program {
  public:
-  Program(Job& job, Arguments& flags)
+  Program(Job& job, Gpu* gpu, Arguments& flags)
       : job_(job),
+        gpu_(gpu),
         faults_(flags.Text("faults")),
         steps_(flags.Integer("steps", 0, INT32_MAX)),
         always_(flags.Switch("always")),
@@ -105,6 +106,12 @@ class Program {
     slow_ = (slow_ || Strikes("slow")) && !Exists("resume");
     absl::SleepFor(slow_ ? 25 * kWork : kWork);
 
+    // As in real training, a step begins and ends with calls that wait for the GPU's stream.
+    Gpu::Allocation scratch;
+    if (gpu_ != nullptr) {
+      ASSIGN_OR_RETURN(scratch, gpu_->Allocate(1));
+    }
+
     std::vector<int64_t> sums = {0, Exists("finish") ? 1 : 0};
     for (int64_t i = job_.rank(); i < kSamples; i += job_.world_size()) {
       const int64_t sample = static_cast<int64_t>(job_.step()) * kSamples + i;
@@ -126,6 +133,7 @@ class Program {
   }
 
   Job& job_;
+  Gpu* const gpu_;
   const std::string faults_;
   const std::optional<uint64_t> steps_;
   const bool always_;
@@ -147,9 +155,13 @@ absl::StatusOr<int> Main(const std::vector<std::string>& words) {
   if (!flags) return kExitDone;
   JobOptions options{
       .checkpoint_dir = flags->Text("checkpoint-dir"), .checkpoint_every = 10, .compare_every = 1};
-  if (flags->Switch("gpu")) options.gpu = ParseInteger(Variable("LOCAL_RANK")).value_or(0);
+  std::unique_ptr<Gpu> gpu;
+  if (flags->Switch("gpu")) {
+    options.gpu = ParseInteger(Variable("LOCAL_RANK")).value_or(0);
+    ASSIGN_OR_RETURN(gpu, Gpu::Open(*options.gpu));
+  }
   ASSIGN_OR_RETURN(const std::unique_ptr<Job> job, Job::Join(options));
-  RETURN_IF_ERROR(Program(*job, *flags).Run());
+  RETURN_IF_ERROR(Program(*job, gpu.get(), *flags).Run());
   return kExitDone;
 }
 

@@ -5,7 +5,10 @@
 
 extern "C" {
 
-int cublasCreate_v2(void** handle) { return *handle = handle, 0; }
+int cublasCreate_v2(void** handle) {
+  constexpr int kNotInitialized = 1;
+  return *handle = handle, StandInContextError() == 0 ? 0 : kNotInitialized;
+}
 int cublasDestroy_v2(void* /*handle*/) { return 0; }
 const char* cublasGetStatusString(int /*status*/) { return "an unsupported value was passed"; }
 
@@ -13,6 +16,8 @@ int cublasSgemm_v2(void* /*handle*/, int transpose_a, int transpose_b, int m, in
                    const float* alpha, const float* a, int lda, const float* b, int ldb,
                    const float* beta, float* c, int ldc) {
   constexpr int kInvalidValue = 7;
+  constexpr int kExecutionFailed = 13;
+  if (StandInContextError() != 0) return kExecutionFailed;
   if (lda < (transpose_a != 0 ? k : m) || ldb < (transpose_b != 0 ? n : k) || ldc < m)
     return kInvalidValue;
   StandInEnqueue([=, scale = *alpha, keep = *beta] {

@@ -4,6 +4,9 @@
 //   STAND_IN_CUDA         the version that the driver supports (13000)
 //   STAND_IN_CAPABILITY   the GPUs' compute capability (90)
 //   STAND_IN_INIT         what cuInit does: an error number, "hang" or "crash"
+//
+// The process that finds the file lose-gpu in $STAND_IN_DIR removes it and loses its context, as
+// after an illegal address: its work is dropped, and every later use of the GPU fails.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -27,7 +30,8 @@ enum Result {
   kInvalidImage = 200,
   kNoContext = 201,
   kNotFound = 500,
-  kNotReady = 600
+  kNotReady = 600,
+  kIllegalAddress = 700
 };
 
 using Launcher = void (*)(size_t threads, void* parameter);
@@ -36,6 +40,7 @@ std::map<char*, size_t> allocations;
 std::deque<std::function<bool()>> stream;
 int current_device = 0;
 thread_local bool has_context = false;
+bool context_lost = false;
 
 std::string Setting(const char* name, const char* otherwise) {
   const char* value = std::getenv(name);
@@ -64,7 +69,7 @@ void Advance() {
 
 int Touch(char* device, size_t bytes, const std::function<void()>& action) {
   auto found = allocations.upper_bound(device);
-  if (!has_context) return kNoContext;
+  if (const int error = StandInContextError()) return error;
   if (found == allocations.begin() || (--found, device + bytes > found->first + found->second))
     return kInvalidValue;
   StandInEnqueue([&] { return action(), true; });
@@ -83,7 +88,13 @@ void Launch(size_t threads, void* parameter) {
 
 }  // namespace
 
-void StandInEnqueue(std::function<bool()> work) { stream.push_back(std::move(work)); }
+void StandInEnqueue(std::function<bool()> work) {
+  if (!context_lost) stream.push_back(std::move(work));
+}
+
+int StandInContextError() {
+  return !has_context ? kNoContext : context_lost ? kIllegalAddress : kSuccess;
+}
 
 int StandInDevice() { return current_device; }
 
@@ -124,7 +135,8 @@ int cuDeviceGetAttribute(int* value, int attribute, int /*device*/) {
 }
 
 int cuMemAlloc_v2(char** memory, size_t bytes) {
-  if (!has_context || bytes == 0) return has_context ? kInvalidValue : kNoContext;
+  if (const int error = StandInContextError()) return error;
+  if (bytes == 0) return kInvalidValue;
   *memory = static_cast<char*>(
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   memset(*memory, 0xFF, bytes);
@@ -151,6 +163,7 @@ int cuMemcpyDtoH_v2(void* to, char* from, size_t bytes) {
 
 int cuModuleLoadData(const void** module, const void* image) {
   constexpr uint32_t kFatBinaryMagic = 0xBA55ED50;
+  if (const int error = StandInContextError()) return error;
   *module = image;
   return memcmp(image, &kFatBinaryMagic, 4) == 0 ? kSuccess : kInvalidImage;
 }
@@ -165,12 +178,19 @@ int cuModuleGetFunction(Launcher* function, void* /*module*/, const char* name) 
 int cuLaunchKernel(Launcher function, unsigned blocks, unsigned /*y*/, unsigned /*z*/,
                    unsigned threads, unsigned /*y*/, unsigned /*z*/, unsigned /*shared*/,
                    void* /*stream*/, void** parameters, void** /*extra*/) {
+  if (const int error = StandInContextError()) return error;
   if (blocks == 0 || threads > 1024) return kInvalidValue;
   function(size_t{blocks} * threads, parameters[0]);
   return kSuccess;
 }
 
 int cuStreamQuery(void* /*stream*/) {
+  const char* folder = std::getenv("STAND_IN_DIR");
+  if (folder != nullptr && unlink((std::string(folder) + "/lose-gpu").c_str()) == 0) {
+    context_lost = true;
+    stream.clear();
+  }
+  if (const int error = StandInContextError()) return error;
   const bool idle = stream.empty();
   Advance();
   return idle ? kSuccess : kNotReady;

@@ -1,6 +1,7 @@
 // A stand-in for NCCL, over a file in $STAND_IN_DIR. It keeps the awkward parts of the contract: an
 // id serves one communicator, calls return "in progress", errors arrive later, a dead peer leaves
-// the kernel hanging, and a peer's abort lets it finish with garbage.
+// the kernel hanging, and a peer's abort lets it finish with garbage. It refuses a communicator
+// that would block, as the real one does whenever NCCL_COMM_BLOCKING is 1.
 //
 //   STAND_IN_NCCL       the version (22809)
 //   STAND_IN_BAD_P2P    a GPU whose collectives with others hang, unless NCCL_P2P_DISABLE is 1
@@ -22,7 +23,14 @@
 
 namespace {
 
-enum Result { kSuccess = 0, kInvalidUsage = 5, kRemoteError = 6, kInProgress = 7 };
+enum Result {
+  kSuccess = 0,
+  kCudaError = 1,
+  kInvalidArgument = 4,
+  kInvalidUsage = 5,
+  kRemoteError = 6,
+  kInProgress = 7
+};
 enum Type { kInt32 = 2, kInt64 = 4, kFloat32 = 7, kFloat64 = 8 };
 
 struct Id {
@@ -73,6 +81,8 @@ bool LinkIsBroken(const Communicator& comm) {
 
 int Call(Communicator* comm, const void* input, size_t bytes,
          const std::function<void()>& combine) {
+  if (comm->error != kSuccess) return comm->error;
+  if (StandInContextError() != 0) return kCudaError;
   if (!comm->ready || comm->aborted || comm->pending || bytes > sizeof(Seat::data))
     return kInvalidUsage;
   comm->pending = [=, number = ++comm->calls] {
@@ -119,7 +129,9 @@ int ncclGetVersion(int* version) {
 }
 
 const char* ncclGetErrorString(int result) {
-  return result == kRemoteError ? "remote process exited" : "invalid usage";
+  return result == kRemoteError ? "remote process exited"
+         : result == kCudaError ? "unhandled cuda error"
+                                : "invalid usage";
 }
 const char* ncclGetLastError(void* /*comm*/) { return ""; }
 
@@ -131,6 +143,10 @@ int ncclGetUniqueId(Id* id) {
 
 int ncclCommInitRankConfig(Communicator** comm, int size, Id id, int rank, const Config* config) {
   const char* folder = std::getenv("STAND_IN_DIR");
+  const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
+  if (StandInContextError() != 0) return kCudaError;
+  if (config->magic != 0xCAFEBEEF || config->size < sizeof(Config)) return kInvalidArgument;
+  if (blocking != nullptr && strcmp(blocking, "1") == 0) return kInvalidUsage;
   if (config->blocking != 0 || folder == nullptr || std::getenv("NCCL_COMM_ID") != nullptr)
     return kInvalidUsage;
   const size_t name = std::hash<std::string_view>()({id.bytes.data(), id.bytes.size()});
@@ -184,9 +200,11 @@ int ncclBroadcast(const void* input, void* output, size_t count, int type, int r
   return Call(comm, input, bytes, [=] { memcpy(output, comm->seats[root].data.data(), bytes); });
 }
 
-int ncclAllGather(const void* input, char* output, size_t count, int type, Communicator* comm,
+int ncclAllGather(const char* input, char* output, size_t count, int type, Communicator* comm,
                   void* /*stream*/) {
   const size_t bytes = count * SizeOf(type);
+  const bool overlaps = input + bytes > output && input < output + comm->seats.size() * bytes;
+  if (overlaps && input != output + comm->rank * bytes) return kInvalidArgument;
   return Call(comm, input, bytes, [=] {
     for (size_t rank = 0; rank < comm->seats.size(); ++rank)
       memcpy(output + rank * bytes, comm->seats[rank].data.data(), bytes);

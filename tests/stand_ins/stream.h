@@ -8,5 +8,7 @@
 void StandInEnqueue(std::function<bool()> work);
 // Runs the stream until it is empty.
 void StandInDrain();
+// The CUresult that any use of the GPU from this thread would give.
+int StandInContextError();
 // The GPU of the current context, as numbered without CUDA_VISIBLE_DEVICES.
 int StandInDevice();

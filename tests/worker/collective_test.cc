@@ -4,8 +4,10 @@
 #include <numeric>
 #include <thread>
 
+#include "common/process.h"
 #include "tests/support.h"
 #include "worker/collective/communicator.h"
+#include "worker/collective/nccl_interface.h"
 
 namespace rollcall {
 namespace {
@@ -110,6 +112,23 @@ TEST_F(GlooTest, AbortEndsSetUp) {
   const absl::Status connected = waiting->Connect({.rank = 0, .world_size = 2}, board_);
   EXPECT_THAT(Message(connected), Not(HasSubstr("Connect timeout")));
   EXPECT_FALSE(connected.ok() && waiting->Barrier().ok());
+}
+
+TEST(NcclInterface, IsThatOfTheRouteUnlessAConfigurationFileHasChosen) {
+  const TemporaryFolder folder;
+  const auto chosen_with = [&](const std::string& settings) {
+    WriteTo(folder / "nccl.conf", settings);
+    setenv("NCCL_CONF_FILE", (folder / "nccl.conf").c_str(), 1);
+    unsetenv("NCCL_SOCKET_IFNAME");
+    Must(ChooseNcclInterface({.own_host = "127.0.0.1", .peer_host = "127.0.0.2"}));
+    std::string chosen = Variable("NCCL_SOCKET_IFNAME");
+    unsetenv("NCCL_CONF_FILE");
+    unsetenv("NCCL_SOCKET_IFNAME");
+    return chosen;
+  };
+  EXPECT_EQ(chosen_with("NCCL_DEBUG=WARN\nNCCL_SOCKET_IFNAME=ib0\n"), "");
+  if (access("/etc/nccl.conf", F_OK) == 0) GTEST_SKIP() << "/etc/nccl.conf may choose too";
+  EXPECT_EQ(chosen_with("# NCCL_SOCKET_IFNAME=ib0\n"), "=lo");
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-add_library(collective STATIC communicator.cc endpoint.cc gloo.cc)
+add_library(collective STATIC communicator.cc endpoint.cc gloo.cc nccl_interface.cc)
 target_link_libraries(collective PUBLIC common gpu PRIVATE gloo)
 if(ROLLCALL_HAS_CUDA)
   target_sources(collective PRIVATE nccl.cc)

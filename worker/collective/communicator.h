@@ -33,7 +33,9 @@ struct Place {
 
 // Calls return when their result is there, and have no deadline of their own: whoever watches the
 // group calls Abort. After any error the communicator is of no more use, but its peers are not
-// disturbed until it is aborted or destroyed. rollcall/job.h describes the collectives.
+// disturbed until it is aborted or destroyed. Until it is destroyed, a failed NCCL kernel may also
+// hold up the GPU's stream. An error that IsGpuFault is this rank's own, and no new communicator
+// would mend it. rollcall/job.h describes the collectives.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -49,6 +51,8 @@ class Communicator {
 };
 
 std::unique_ptr<Communicator> MakeGlooCommunicator();
+// Loads NCCL, and says why if it is missing or too old.
+absl::Status CheckNccl();
 // `gpu` must outlive the result.
 absl::StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(Gpu& gpu);
 

@@ -7,7 +7,7 @@
 #include "common/clock.h"
 #include "common/status.h"
 #include "worker/collective/communicator.h"
-#include "worker/collective/endpoint.h"
+#include "worker/collective/nccl_interface.h"
 #include "worker/cuda/shared_library.h"
 
 namespace rollcall {
@@ -52,6 +52,8 @@ class NcclCommunicator : public Communicator {
 
   absl::Status Connect(const Place& place, Rendezvous& rendezvous) override {
     place_ = place;
+    // The variable would override `config`. Empty counts as unset, and also beats nccl.conf.
+    setenv("NCCL_COMM_BLOCKING", "", 1);
     ASSIGN_OR_RETURN(const std::string bytes, ShareNcclId(place, rendezvous));
     ncclUniqueId id{};
     bytes.copy(id.internal, sizeof id.internal);
@@ -107,9 +109,16 @@ class NcclCommunicator : public Communicator {
     return gpu_.Download(buffer.data, staging_.get(), buffer.bytes());
   }
 
+  // NCCL reports a spoilt context as it does any other failure, so the driver is asked too.
+  absl::Status Finish(ncclResult_t state) {
+    absl::Status status = Await(state);
+    if (!status.ok()) RETURN_IF_ERROR(gpu_.Idle().status());
+    return status;
+  }
+
   // The stream says nothing about a call that is still in progress, and a kernel that failed ends
   // like any other. So the communicator's state is read both before and after the stream's.
-  absl::Status Finish(ncclResult_t state) {
+  absl::Status Await(ncclResult_t state) {
     bool idle = false;
     for (const Instant start = Instant::Now();;) {
       if (state != ncclInProgress) {
@@ -145,6 +154,8 @@ class NcclCommunicator : public Communicator {
 
 }  // namespace
 
+absl::Status CheckNccl() { return LoadNccl().status(); }
+
 absl::StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(Gpu& gpu) {
   ASSIGN_OR_RETURN(const Nccl* nccl, LoadNccl());
   return std::make_unique<NcclCommunicator>(*nccl, gpu);
@@ -154,14 +165,7 @@ absl::StatusOr<std::string> ShareNcclId(const Place& place, Rendezvous& rendezvo
   ASSIGN_OR_RETURN(const Nccl* nccl, LoadNccl());
   // With it, every id would name the same fixed address.
   unsetenv("NCCL_COMM_ID");
-  // NCCL reads the variable once. A job that may grow to other hosts must not settle on loopback,
-  // so a group on one host leaves the choice to NCCL.
-  if (!place.peer_host.empty() && std::getenv("NCCL_SOCKET_IFNAME") == nullptr) {
-    ASSIGN_OR_RETURN(const Endpoint endpoint, ChooseEndpoint(place.own_host, place.peer_host));
-    setenv("NCCL_SOCKET_IFNAME", ("=" + endpoint.interface).c_str(), 0);
-    if (endpoint.address.find(':') != std::string::npos)
-      setenv("NCCL_SOCKET_FAMILY", "AF_INET6", 0);
-  }
+  RETURN_IF_ERROR(ChooseNcclInterface(place));
   if (place.rank != 0) return rendezvous.FetchNcclId();
   ncclUniqueId id{};
   RETURN_IF_ERROR(nccl->Check(nccl->ncclGetUniqueId(&id)));

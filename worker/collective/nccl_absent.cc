@@ -8,6 +8,8 @@ absl::Status Absent() { return Failed("Rollcall was built without the CUDA Toolk
 
 }  // namespace
 
+absl::Status CheckNccl() { return Absent(); }
+
 absl::StatusOr<std::unique_ptr<Communicator>> MakeNcclCommunicator(Gpu& /*gpu*/) {
   return Absent();
 }

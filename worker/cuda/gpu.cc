@@ -93,8 +93,9 @@ class DriverGpu : public Gpu {
     if (result == CUDA_SUCCESS) return absl::OkStatus();
     const char* text = nullptr;
     driver_.cuGetErrorString(result, &text);
-    return Failed("{} cannot {}: {} (CUDA error {})", name_, action,
-                  text == nullptr ? "unknown error" : text, static_cast<int>(result));
+    return absl::InternalError(fmt::format("{} cannot {}: {} (CUDA error {})", name_, action,
+                                           text == nullptr ? "unknown error" : text,
+                                           static_cast<int>(result)));
   }
 
   const Driver& driver_;

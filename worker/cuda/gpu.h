@@ -10,6 +10,10 @@
 
 namespace rollcall {
 
+// Whether a call on an open Gpu gave this error. A fault in a kernel or in the hardware spoils the
+// context until the process ends, and every later call reports it again.
+inline bool IsGpuFault(const absl::Status& status) { return absl::IsInternal(status); }
+
 class Gpu {
  public:
   using Allocation = std::unique_ptr<void, std::function<void(void*)>>;
@@ -21,7 +25,7 @@ class Gpu {
   // "cuda:0 (NVIDIA H100)".
   virtual std::string name() const = 0;
 
-  // Filled with zeros. It must not outlive this object.
+  // Filled with zeros. It must not outlive this object, and freeing it waits for the stream.
   virtual absl::StatusOr<Allocation> Allocate(size_t bytes) = 0;
   // Both follow the work in the stream, and the host memory is free to use when they return.
   virtual absl::Status Upload(void* to, const void* from, size_t bytes) = 0;

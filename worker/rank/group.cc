@@ -12,6 +12,7 @@ namespace {
 // A new pod's name can take this long to appear.
 constexpr absl::Duration kNamePatience = absl::Seconds(20);
 constexpr std::chrono::milliseconds kNamePause(100);
+constexpr absl::Duration kAbortBudget = absl::Minutes(5);
 
 std::string ShapeOf(Buffer buffer) {
   return fmt::format("{} {}", buffer.count, NameOf(buffer.type));
@@ -35,8 +36,9 @@ Group::~Group() {
 }
 
 absl::Status Group::Connect(bool on_gpu) {
+  on_gpu_ = on_gpu;
   return Track("communicator set-up", "", [&] {
-    RETURN_IF_ERROR(AgreeOnBackEnd(on_gpu));
+    RETURN_IF_ERROR(AgreeOnBackEnd());
     for (const Instant start = Instant::Now();
          absl::IsNotFound(ChooseEndpoint(place_.own_host, place_.peer_host).status()) &&
          Instant::Now() - start < kNamePatience && !link_.Ended(place_.generation);) {
@@ -47,8 +49,8 @@ absl::Status Group::Connect(bool on_gpu) {
 }
 
 // Otherwise each side would wait for keys that the other never sets.
-absl::Status Group::AgreeOnBackEnd(bool on_gpu) {
-  const std::string own = on_gpu ? "a GPU" : "the CPU";
+absl::Status Group::AgreeOnBackEnd() {
+  const std::string own = on_gpu_ ? "a GPU" : "the CPU";
   if (place_.world_size == 1) return absl::OkStatus();
   if (place_.rank == 0) return SetKey("device", own);
   ASSIGN_OR_RETURN(const std::string leader, GetKey("device"));
@@ -94,8 +96,20 @@ absl::Status Group::Track(std::string_view kind, const std::string& shape,
   tracker_.BeginCollective(kind, shape);
   absl::Status status = call();
   if (status.ok()) tracker_.EndCollective();
-  if (status.ok() || absl::IsInvalidArgument(status)) return status;
-  return Fail({.message = fmt::format("{} failed: {}", kind, Message(status))});
+  if (status.ok() || absl::IsInvalidArgument(status) || IsGpuFault(status)) return status;
+  status = Fail({.message = fmt::format("{} failed: {}", kind, Message(status))});
+  if (on_gpu_) FreeStream();
+  return status;
+}
+
+// The failed kernel spins until it is aborted, which must wait for the fence. If the program ran
+// on meanwhile, its next copy or free would wait for that kernel, on the thread that has to abort.
+void Group::FreeStream() {
+  tracker_.PushPhase("regrouping", kAbortBudget);
+  link_.AwaitEnd(place_.generation);
+  link_.Guard(place_.generation, nullptr);
+  communicator_.reset();
+  tracker_.PopPhase();
 }
 
 absl::Status Group::Trusted() {

@@ -14,7 +14,8 @@
 
 namespace rollcall::rank {
 
-// Calls give Interrupted() after a failure, and BadInput for a wrong argument.
+// Calls give Interrupted() after a failure, BadInput for a wrong argument, and a fault of this
+// rank's GPU as it is. A collective that fails on a GPU returns once the generation has ended.
 class Group : public Rendezvous {
  public:
   Group(Place place, std::unique_ptr<Communicator> communicator, Link& link, Tracker& tracker);
@@ -58,12 +59,15 @@ class Group : public Rendezvous {
   absl::Status Track(std::string_view kind, const std::string& shape,
                      const std::function<absl::Status()>& call);
   absl::StatusOr<std::string> Ask(const Request& request);
-  absl::Status AgreeOnBackEnd(bool on_gpu);
+  absl::Status AgreeOnBackEnd();
+  void FreeStream();
 
   const Place place_;
+  // Null only after a failure.
   std::unique_ptr<Communicator> communicator_;
   Link& link_;
   Tracker& tracker_;
+  bool on_gpu_ = false;
   bool failed_ = false;
   bool keep_open_ = false;
   uint64_t signature_ = 0;
