@@ -3,9 +3,12 @@
 import ctypes.util
 import os
 import re
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
-from harness import BIN, ROOT, SMALL, assert_exact, has_gpu_path, ranks_of, stand_ins
+from harness import BIN, BUILD, ROOT, SMALL, assert_exact, has_gpu_path, ranks_of, stand_ins
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +58,54 @@ def test_garbage_after_an_abort_is_never_committed(lab, fault):
     output = lab.run(3, *command, flags=["--hang-timeout", "2s"]).ends()
     assert "with 1 incident" in output and "no step lost" in output
     assert_exact(output, 3)
+
+
+def test_a_rank_whose_gpu_is_lost_is_replaced_and_named(lab):
+    stand_ins(lab)
+    lab.env["STAND_IN_GPUS"] = "3"
+    job = lab.run(3, "test_rank", "--gpu")
+    lab.training()
+    lab.touch("lose-gpu")
+    victim = job.says(r"\[rank (\d)\].*CUDA error 700")[1]
+    (incident,) = lab.training(generation=2)["incidents"]
+    assert incident["culprits"] == [f"worker:{victim}"]
+    assert_exact(lab.finish(job), 3)
+
+
+def test_the_environment_cannot_make_nccl_block(lab):
+    stand_ins(lab)
+    lab.env["NCCL_COMM_BLOCKING"] = "1"
+    assert_exact(lab.run(2, "test_rank", "--gpu", "--steps", "3").ends(), 2)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["rollcall-train", *SMALL, "--steps", "2"], "training on the CPU, because"),
+        (["rollcall-bench", "-e", "8"], "on Gloo"),
+    ],
+)
+def test_auto_takes_the_cpu_if_nccl_is_unusable(lab, command, words):
+    stand_ins(lab, "cuda", "cublas")
+    # Like a release from before non-blocking communicators, this lacks functions that are needed.
+    (lab.path / "libnccl.so.2").symlink_to(BUILD / "stand_ins/cudart/libcudart.so.13")
+    lab.env["LD_LIBRARY_PATH"] += f":{lab.path}"
+    assert words in lab.spawn(*command).ends()
+    assert "is too old" in lab.spawn(*command, "--device", "cuda").ends(2)
+
+
+@pytest.mark.parametrize("name", ["cuda", "cublas", "nccl"])
+def test_the_real_library_has_every_function_of_its_stand_in(name):
+    def functions(path):
+        listing = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True)
+        return set(re.findall(r" [TW] ((?:cu|nccl)\w+)", listing))
+
+    toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1]
+    real = [*toolkit.glob(f"lib*/lib{name}.so"), *toolkit.glob(f"lib*/stubs/lib{name}.so")]
+    if not real:
+        pytest.skip(f"the toolkit has no lib{name}.so")
+    used = functions(BUILD / f"stand_ins/{name}/lib{name}.so")
+    assert used and used <= functions(real[0])
 
 
 def test_a_real_nccl_id_reaches_every_rank_and_is_new_in_each_generation(lab):

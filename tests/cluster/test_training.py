@@ -90,4 +90,4 @@ def test_a_bad_data_file_is_named_with_a_remedy(lab, pack, damage):
 
 def test_cuda_never_falls_back_and_is_not_retried(lab):
     output = lab.run(2, "rollcall-train", *SMALL, "--device", "cuda").ends(1)
-    assert "cannot train on a GPU" in output and "generation 2" not in output
+    assert "cannot use a GPU" in output and "generation 2" not in output

@@ -3,11 +3,12 @@
 
 #include "common/clock.h"
 #include "common/flags.h"
-#include "common/process.h"
+#include "common/say.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "rollcall/job.h"
 #include "worker/cuda/gpu.h"
+#include "worker/rank/gpu_choice.h"
 
 namespace rollcall::bench {
 namespace {
@@ -29,11 +30,6 @@ absl::StatusOr<int64_t> ParseSize(const std::string& text) {
   if (number < 1 || number > (int64_t{64} << 30) >> shift)
     return BadInput("'{}' is not a size from 1 to 64G, such as 8, 64K or 128M", text);
   return number << shift;
-}
-
-void Say(const std::string& line) {
-  std::puts(line.c_str());
-  std::fflush(stdout);
 }
 
 class Sweep {
@@ -85,9 +81,7 @@ class Sweep {
     Gpu::Allocation memory;
     if (gpu_ != nullptr) {
       ASSIGN_OR_RETURN(memory, gpu_->Allocate(buffer.bytes()));
-      // Freeing waits for the GPU, so after a failure it must not happen before the abort.
-      buffer = BufferOf(static_cast<float*>(held_.emplace_back(std::move(memory)).get()), count,
-                        Memory::kGpu);
+      buffer = BufferOf(static_cast<float*>(memory.get()), count, Memory::kGpu);
     }
     for (int64_t i = 0; i < options_.warm_ups; ++i) RETURN_IF_ERROR(job_.AllReduce(buffer));
     RETURN_IF_ERROR(job_.Barrier());
@@ -97,7 +91,6 @@ class Sweep {
     double seconds = absl::ToDoubleSeconds((Instant::Now() - start) / options_.iterations) / ranks;
     RETURN_IF_ERROR(job_.AllReduce(BufferOf(&seconds, 1)));
     ASSIGN_OR_RETURN(const int64_t wrong, CountWrong(values, buffer));
-    held_.clear();
     wrong_ += wrong;
     const double bandwidth = static_cast<double>(buffer.bytes()) / seconds / 1e9;
     if (job_.rank() == 0) {
@@ -110,7 +103,6 @@ class Sweep {
   const Options& options_;
   Job& job_;
   Gpu* gpu_;
-  std::vector<Gpu::Allocation> held_;
   int64_t wrong_ = 0;
 };
 
@@ -138,14 +130,11 @@ absl::StatusOr<int> Main(const std::vector<std::string>& words) {
   for (int64_t bytes = least; bytes <= most; bytes *= factor)
     options.counts.push_back((bytes + sizeof(float) - 1) / sizeof(float));
 
-  const auto ordinal = static_cast<int>(ParseInteger(Variable("LOCAL_RANK")).value_or(0));
-  const absl::StatusOr<std::unique_ptr<Gpu>> gpu =
-      device == "cpu" ? Failed("not wanted") : Gpu::Open(ordinal);
-  if (!gpu.ok() && (device == "cuda" || absl::IsInvalidArgument(gpu.status())))
-    return BadInput("cannot use a GPU: {}", Message(gpu.status()));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Job> job,
-                   Job::Join({.gpu = gpu.ok() ? std::optional(ordinal) : std::nullopt}));
-  Sweep sweep(options, *job, gpu.ok() ? gpu->get() : nullptr);
+  absl::StatusOr<std::unique_ptr<Gpu>> gpu;
+  const auto open = [&](int ordinal) { return (gpu = Gpu::Open(ordinal)).status(); };
+  ASSIGN_OR_RETURN(const rank::GpuChoice choice, rank::ChooseGpu(device, open));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Job> job, Job::Join({.gpu = choice.ordinal}));
+  Sweep sweep(options, *job, choice.ordinal ? gpu->get() : nullptr);
   RETURN_IF_ERROR(job->Run({}, [&] { return sweep.Run(); }));
   if (sweep.wrong() > 0) return Failed("{} came out wrong", Count(sweep.wrong(), "element"));
   return kExitDone;

@@ -81,8 +81,6 @@ class GpuDevice : public Device {
 absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(int ordinal) {
   ASSIGN_OR_RETURN(std::unique_ptr<Gpu> gpu, Gpu::Open(ordinal));
   RETURN_IF_ERROR(gpu->LoadKernels(rollcall_kernel_image));
-  // The job needs NCCL next, and --device auto must know now whether it can have it.
-  RETURN_IF_ERROR(SharedLibrary::Open("libnccl.so.2").status());
   ASSIGN_OR_RETURN(const Cublas* cublas,
                    LoadApi<Cublas>(fmt::format("libcublas.so.{}", CUBLAS_VER_MAJOR)));
   cublasHandle_t handle = nullptr;

@@ -4,9 +4,8 @@
 
 #include <future>
 
-#include "common/process.h"
 #include "common/status.h"
-#include "common/text.h"
+#include "worker/rank/gpu_choice.h"
 #include "worker/train/reporter.h"
 
 namespace rollcall::train {
@@ -19,19 +18,15 @@ using PendingData = std::shared_future<absl::StatusOr<std::unique_ptr<Dataset>>>
 
 // Sets options.job.gpu if the choice is a GPU.
 absl::StatusOr<std::unique_ptr<Device>> ChooseDevice(Options& options, Reporter& reporter) {
-  if (options.device == "cpu") return MakeCpuDevice();
-  const auto ordinal = static_cast<int>(ParseInteger(Variable("LOCAL_RANK")).value_or(0));
-  absl::StatusOr<std::unique_ptr<Device>> gpu = MakeGpuDevice(ordinal);
-  if (gpu.ok()) {
-    options.job.gpu = ordinal;
+  absl::StatusOr<std::unique_ptr<Device>> gpu;
+  const auto open = [&](int ordinal) { return (gpu = MakeGpuDevice(ordinal)).status(); };
+  ASSIGN_OR_RETURN(const rank::GpuChoice choice, rank::ChooseGpu(options.device, open));
+  options.job.gpu = choice.ordinal;
+  if (choice.ordinal) {
     reporter.Say("training on " + (*gpu)->name());
     return gpu;
   }
-  // Falling back for want of one more GPU would split the group between two kinds of device.
-  if (options.device == "cuda" || absl::IsInvalidArgument(gpu.status())) {
-    return BadInput("cannot train on a GPU: {}", Message(gpu.status()));
-  }
-  reporter.Say("training on the CPU, because " + Message(gpu.status()));
+  if (!choice.obstacle.empty()) reporter.Say("training on the CPU, because " + choice.obstacle);
   return MakeCpuDevice();
 }
 
