@@ -19,7 +19,8 @@ FLAGS = ["--state-dir", "state", "--min-tasks", 2, "--max-restarts", 1_000_000]
 MEASURES = ["memory, MB", "descriptors", "threads"]
 MOST_GROWTH = [1, 1, 1]
 # Its bounded lists of events and incidents, and SQLite's cache of 2 MB, fill throughout the run.
-MOST_COORDINATOR_GROWTH = [4, 1, 1]
+# gRPC adds a few threads when it is busy.
+MOST_COORDINATOR_GROWTH = [4, 1, 4]
 # 10,000 incidents of 1 kB, 10,000 events of 200 bytes, and a log of 4 MB.
 MOST_HISTORY = 16
 
