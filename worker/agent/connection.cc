@@ -10,6 +10,7 @@
 #include "common/files.h"
 #include "common/rpc/channel.h"
 #include "proto/coordinator.grpc.pb.h"
+#include "worker/agent/timing.h"
 
 namespace rollcall::agent {
 namespace {
@@ -18,8 +19,6 @@ using std::chrono::milliseconds;
 using Stream = grpc::ClientReaderWriter<v1::AgentMessage, v1::CoordinatorMessage>;
 
 constexpr size_t kMaxQueued = 4096;
-constexpr milliseconds kFirstPause{5};
-constexpr milliseconds kLongestPause{250};
 
 class GrpcConnection : public Connection {
  public:
@@ -60,28 +59,28 @@ class GrpcConnection : public Connection {
 
  private:
   void Run() {
-    milliseconds pause = kFirstPause;
     while (true) {
-      pause = RunStream() ? kFirstPause : std::min(pause + pause / 4 + kFirstPause, kLongestPause);
+      RunStream();
+      const auto pause = absl::ToChronoMicroseconds(redial_.NextPause());
       std::unique_lock lock(mutex_);
       if (changed_.wait_for(lock, pause, [&] { return stopping_; })) return;
     }
   }
 
-  // Says whether the coordinator answered.
-  bool RunStream() {
+  void RunStream() {
     // A new channel each time, or gRPC's own back-off and name cache would delay the return.
     const auto stub = v1::Coordinator::NewStub(OpenChannel(coordinator_, credentials_));
     grpc::ClientContext context;
     AddToken(context, credentials_);
-    if (!Update([&] { context_ = stopping_ ? nullptr : &context; })) return false;
+    if (!Update([&] { context_ = stopping_ ? nullptr : &context; })) return;
     const std::unique_ptr<Stream> stream = stub->Session(&context);
     Update([&] { open_ = true; });
     Post({Event::Kind::kOpened});
 
     std::thread writer([&] { WriteQueued(*stream); });
-    bool answered = false;
-    for (v1::CoordinatorMessage message; stream->Read(&message); answered = true) {
+    for (v1::CoordinatorMessage message; stream->Read(&message);) {
+      if (message.has_directive())
+        redial_.OnDirective(absl::Seconds(message.directive().heartbeat_seconds()));
       Post({Event::Kind::kMessage, message});
     }
     Update([&] { open_ = false; });
@@ -93,7 +92,6 @@ class GrpcConnection : public Connection {
     });
     const bool refused = status.error_code() == grpc::StatusCode::UNAUTHENTICATED;
     Post({refused ? Event::Kind::kBadToken : Event::Kind::kClosed, {}, DescribeFailure(status)});
-    return answered;
   }
 
   void WriteQueued(Stream& stream) {
@@ -140,6 +138,8 @@ class GrpcConnection : public Connection {
   bool open_ = false;
   bool stopping_ = false;
 
+  // Only for the thread.
+  Redial redial_{RandomId()};
   std::thread thread_;
 };
 

@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "common/status.h"
+#include "worker/agent/timing.h"
 
 namespace rollcall::agent {
 namespace {
@@ -76,11 +77,14 @@ void Core::OnDirective(const v1::Directive& directive) {
   if (!directive.has_assignment() && !directive.has_outcome()) NoteEndOfGeneration();
   if (!std::exchange(admitted_, true)) {
     relay_.OnNewConnection();
+    heartbeat_due_ = now_ + absl::Seconds(directive.heartbeat_seconds()) * random_.Uniform();
     said_.clear();
     effects_.emplace_back(Say{
         LogLevel::kInfo, fmt::format("joined job '{}' at {}", options_.job, options_.coordinator)});
   }
-  if (directive.order() != directive_.order()) ranks_.Touch();
+  // Ranks that have yet to stop committing answer a fence by doing so.
+  const bool ranks_will_answer = directive.order() == v1::ORDER_FENCE && ranks_.AwaitFence();
+  if (directive.order() != directive_.order() && !ranks_will_answer) ranks_.Touch();
   for (const Slot& slot : ranks_.slots()) {
     const bool asked = directive.stack_request() != directive_.stack_request();
     if (asked && slot.alive && !slot.report.has_state())
@@ -183,8 +187,7 @@ void Core::OnRankMessage(Launch launch, const v1::RankMessage& message) {
   if (slot == nullptr) return;
   if (message.has_state()) {
     resident_ = true;
-    *slot->report.mutable_state() = message.state();
-    ranks_.Touch();
+    ranks_.OnState(*slot, message.state());
   } else if (message.has_greeting()) {
     slot->watched = true;
   } else if (message.has_sight()) {
@@ -343,7 +346,7 @@ v1::RankOrders Core::OrdersFor(const Slot& slot) const {
 void Core::Talk() {
   SendToCoordinator send;
   if (admitted_) {
-    relay_.Flush(now_);
+    relay_.Flush(now_, absl::Seconds(directive_.heartbeat_seconds()));
     if (NeedsRoster() && directive_.order() == v1::ORDER_RUN &&
         (!roster_asked_ || now_ - *roster_asked_ > kLongestHelloPause)) {
       roster_asked_ = now_;
@@ -351,8 +354,10 @@ void Core::Talk() {
       *ask.message.mutable_roster_request() = assignment_.generation();
       effects_.emplace_back(std::move(ask));
     }
-    const bool due = now_ - reported_at_ >= absl::Seconds(directive_.heartbeat_seconds());
-    if (!due && reported_revision_ == ranks_.revision()) return;
+    const bool urgent = reported_revision_ != ranks_.revision();
+    if (!urgent && now_ < heartbeat_due_) return;
+    heartbeat_due_ =
+        now_ + HeartbeatPause(absl::Seconds(directive_.heartbeat_seconds()), urgent, random_);
     *send.message.mutable_report() = MakeReport();
   } else {
     if (!connected_ || now_ < hello_due_ || exit_status_) return;
@@ -375,7 +380,6 @@ void Core::Talk() {
 }
 
 v1::Report Core::MakeReport() {
-  reported_at_ = now_;
   reported_revision_ = ranks_.revision();
   v1::Report report;
   report.set_sequence(++reports_);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/random.h"
 #include "common/signals.h"
 #include "worker/agent/rank_table.h"
 #include "worker/agent/request_relay.h"
@@ -117,7 +118,8 @@ class Core {
 
   uint64_t reports_ = 0;
   uint64_t reported_revision_ = 0;
-  Instant reported_at_;
+  Instant heartbeat_due_;
+  SeededRandom random_{static_cast<uint64_t>(options_.incarnation)};
 
   std::optional<v1::Stop> stop_;
   bool leaving_ = false;

@@ -122,8 +122,12 @@ Environment GenerationVariables(const v1::Assignment& assignment, const v1::Rost
       HostPort{leader.host(), static_cast<int>(leader.ports(1))}.ToString());
   set({"JAX_NUM_PROCESSES"}, place.world_size());
   set({"JAX_PROCESS_ID"}, place.rank());
-  if (roster.tasks_size() == static_cast<int>(assignment.task_count()))
-    set({"TF_CONFIG"}, TensorFlowConfig(roster, place.rank()));
+  if (roster.tasks_size() == static_cast<int>(assignment.task_count())) {
+    // Linux starts no process with a variable of 128 KiB, and most commands do not need this one.
+    constexpr size_t kMostBytes = (128 << 10) - 32;
+    const std::string config = TensorFlowConfig(roster, place.rank());
+    if (config.size() <= kMostBytes) set({"TF_CONFIG"}, config);
+  }
   if (const std::string name = InterfaceFor(place); !name.empty())
     set({"ROLLCALL_INTERFACE"}, name);
   return variables;

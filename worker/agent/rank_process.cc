@@ -53,16 +53,18 @@ v1::Progress ToProto(const Progress& progress, uint64_t version) {
   message.set_step_seconds(progress.step_seconds);
   message.set_agreed_step(progress.agreed_step);
   message.set_stop_checks(progress.stop_checks);
+  v1::Collectives collectives;
   const uint64_t kept = std::min<uint64_t>(progress.started, Progress::kRingSize);
   for (uint64_t back = kept; back > 0; --back) {
     const uint64_t number = progress.started - back + 1;
     const Progress::Collective& entry = progress.ring[number % Progress::kRingSize];
-    v1::Collective& collective = *message.add_collectives();
+    v1::Collective& collective = *collectives.add_entries();
     collective.set_number(number);
     collective.set_kind(TextOf(entry.kind));
     collective.set_shape(TextOf(entry.shape));
     collective.set_completed(number <= progress.completed);
   }
+  message.set_collectives(collectives.SerializeAsString());
   return message;
 }
 

@@ -76,6 +76,31 @@ void RankTable::End(Slot& slot, int signal, Instant deadline) {
   }
 }
 
+RankTable::Milestones RankTable::Reached() const {
+  Milestones all;
+  for (const Slot& slot : slots_) {
+    if (!slot.alive || !slot.report.has_state()) continue;
+    const v1::RankState& state = slot.State();
+    all.barriers_entered = std::min(all.barriers_entered, state.barriers_entered());
+    all.sound = all.sound && !state.has_failure();
+    all.fenced = all.fenced && state.fenced();
+    all.restored = all.restored && state.has_restore();
+    all.finished = all.finished && state.finished();
+  }
+  return all;
+}
+
+void RankTable::OnState(Slot& slot, const v1::RankState& state) {
+  const Milestones before = Reached();
+  const v1::RankState& old = slot.report.state();
+  const bool saved =
+      state.saved_step() != old.saved_step() || state.save_error() != old.save_error();
+  *slot.report.mutable_state() = state;
+  if (saved || Reached() != before) Touch();
+}
+
+bool RankTable::AwaitFence() const { return !Reached().fenced; }
+
 void RankTable::OnExit(Slot& slot, v1::RankExit exit, Instant now) {
   // A scheduler that signals every process may reach a rank before its agent.
   const int signal = exit.signal() != 0 ? exit.signal() : exit.status() - 128;

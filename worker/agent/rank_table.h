@@ -30,9 +30,12 @@ struct Slot {
   Launch launch() const { return Launch{report.launch()}; }
   // It calls should_stop(), and so takes a stop as an order rather than as a signal.
   bool Cooperates() const { return watched && report.progress().stop_checks() > 0; }
-  bool Finished() const {
-    return report.state().generation() == report.generation() && report.state().finished();
+  // Its state, if that is about the generation that it has a place in.
+  const v1::RankState& State() const {
+    const bool current = report.state().generation() == report.generation();
+    return current ? report.state() : v1::RankState::default_instance();
   }
+  bool Finished() const { return State().finished(); }
 };
 
 class RankTable {
@@ -58,11 +61,28 @@ class RankTable {
   // Sends the signal unless the process has been asked to end before, and kills it at `deadline`.
   void End(Slot& slot, int signal, Instant deadline);
 
+  // The coordinator acts on a barrier, a fence or a restore only once every rank has got there, so
+  // only the last local rank's arrival is a new revision. So is the first failure.
+  void OnState(Slot& slot, const v1::RankState& state);
+  // Some resident rank is alive, and has not acknowledged a fence.
+  bool AwaitFence() const;
+
   void OnExit(Slot& slot, v1::RankExit exit, Instant now);
   // Kills what is overdue and reports the exits that are due. `stopping` explains them.
   void Advance(Instant now, bool stopping);
 
  private:
+  // What all of the resident ranks that are alive have got to in their generation.
+  struct Milestones {
+    uint32_t barriers_entered = UINT32_MAX;
+    bool sound = true;
+    bool fenced = true;
+    bool restored = true;
+    bool finished = true;
+    friend bool operator==(const Milestones&, const Milestones&) = default;
+  };
+
+  Milestones Reached() const;
   void Assign(Slot& slot, const v1::Assignment& assignment);
   void Renew(Slot& slot, const v1::Assignment& assignment);
 

@@ -1,13 +1,37 @@
 #include "worker/agent/request_relay.h"
 
+#include <algorithm>
+
 namespace rollcall::agent {
+
+namespace {
+
+// A request is repeated after this many heartbeat intervals, in case it was lost.
+constexpr int kHeartbeatsToRepeat = 4;
+
+bool Sets(const v1::StoreRequest& request) {
+  return request.has_set() || request.has_publish_nccl_id();
+}
+
+bool FetchTheSame(const v1::StoreRequest& a, const v1::StoreRequest& b) {
+  return !Sets(a) && a.operation_case() == b.operation_case() && a.get().key() == b.get().key();
+}
+
+}  // namespace
 
 void RequestRelay::OnRequest(Launch launch, const v1::StoreRequest& request) {
   // A rank has one request in flight, so an earlier one that is unanswered was abandoned.
-  std::erase_if(entries_, [&](const auto& entry) {
-    return entry.second.launch == launch && entry.second.rank_waits;
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    auto& waiters = next->second.waiters;
+    next = waiters.erase(launch) > 0 && waiters.empty() ? entries_.erase(next) : std::next(next);
+  }
+  if (fetched_ && FetchTheSame(request, fetched_->first))
+    return Answer(launch, request.id(), fetched_->second);
+  auto shared = std::find_if(entries_.begin(), entries_.end(), [&](const auto& entry) {
+    return FetchTheSame(request, entry.second.request);
   });
-  entries_[++last_id_] = {launch, request};
+  if (shared == entries_.end()) shared = entries_.emplace(++last_id_, Entry{request}).first;
+  shared->second.waiters[launch] = request.id();
 }
 
 void RequestRelay::OnReply(const v1::StoreReply& reply) {
@@ -15,14 +39,22 @@ void RequestRelay::OnReply(const v1::StoreReply& reply) {
   if (found == entries_.end()) return;
   Entry& entry = found->second;
   entry.coordinator_has_it = true;
-  if (std::exchange(entry.rank_waits, false)) {
-    TellRank tell{.launch = entry.launch};
-    *tell.input.mutable_reply() = reply;
-    tell.input.mutable_reply()->set_id(entry.request.id());
-    effects_.emplace_back(std::move(tell));
-  }
-  const bool sets = entry.request.has_set() || entry.request.has_publish_nccl_id();
-  if (!sets || !reply.error().empty()) entries_.erase(found);
+  for (const auto& [launch, id] : std::exchange(entry.waiters, {})) Answer(launch, id, reply);
+  if (reply.error().empty() && Sets(entry.request)) return;
+  if (reply.error().empty()) fetched_.emplace(entry.request, reply);
+  entries_.erase(found);
+}
+
+void RequestRelay::Answer(Launch launch, uint32_t id, const v1::StoreReply& reply) {
+  TellRank tell{.launch = launch};
+  *tell.input.mutable_reply() = reply;
+  tell.input.mutable_reply()->set_id(id);
+  effects_.emplace_back(std::move(tell));
+}
+
+void RequestRelay::OnNewGeneration() {
+  entries_.clear();
+  fetched_.reset();
 }
 
 void RequestRelay::OnNewConnection() {
@@ -32,9 +64,10 @@ void RequestRelay::OnNewConnection() {
   }
 }
 
-void RequestRelay::Flush(Instant now) {
+void RequestRelay::Flush(Instant now, absl::Duration heartbeat_interval) {
+  const absl::Duration patience = kHeartbeatsToRepeat * heartbeat_interval;
   for (auto& [id, entry] : entries_) {
-    if (entry.coordinator_has_it || (entry.sent && now - *entry.sent < absl::Seconds(2))) continue;
+    if (entry.coordinator_has_it || (entry.sent && now - *entry.sent < patience)) continue;
     entry.sent = now;
     SendToCoordinator send;
     *send.message.mutable_request() = entry.request;
