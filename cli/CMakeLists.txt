@@ -1,5 +1,9 @@
+# Apart, so that the unit tests can link it without gRPC.
+add_library(cli_json STATIC json.cc)
+target_link_libraries(cli_json PUBLIC common proto PRIVATE nlohmann_json::nlohmann_json)
+
 add_executable(rollcall
-  checkpoint.cc client.cc completion.cc control.cc coordinator.cc doctor.cc events.cc launcher.cc main.cc recorded_job.cc run.cc
-  settings.cc spec.cc stacks.cc status.cc status_text.cc worker.cc)
-target_link_libraries(rollcall PRIVATE agent checkpoint coordinator_server doctor)
+  checkpoint.cc client.cc completion.cc control.cc coordinator.cc doctor.cc events.cc launcher.cc
+  main.cc recorded_job.cc run.cc settings.cc spec.cc stacks.cc status.cc status_text.cc worker.cc)
+target_link_libraries(rollcall PRIVATE cli_json agent checkpoint coordinator_server doctor)
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS VERSION="${PROJECT_VERSION}")

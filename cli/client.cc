@@ -1,7 +1,5 @@
 #include "cli/client.h"
 
-#include <google/protobuf/util/json_util.h>
-
 #include "cli/settings.h"
 #include "common/job_registry.h"
 #include "common/rpc/channel.h"
@@ -144,15 +142,6 @@ absl::StatusOr<std::unique_ptr<Client>> Client::Find(Arguments& arguments) {
   if (arguments.Has("tls-cert") || arguments.Has("tls-key") || arguments.Has("tls-ca"))
     RETURN_IF_ERROR(ReadCredentials(arguments).status());
   return std::make_unique<GrpcClient>(address, job, arguments);
-}
-
-std::string ToJson(const google::protobuf::Message& message) {
-  google::protobuf::util::JsonPrintOptions options;
-  options.always_print_primitive_fields = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  INVARIANT(google::protobuf::util::MessageToJsonString(message, &json, options).ok());
-  return json;
 }
 
 void Print(std::string_view text) {

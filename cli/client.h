@@ -37,9 +37,6 @@ struct RecordedJob {
 };
 absl::StatusOr<RecordedJob> ReadRecordedJob(const std::string& folder, const std::string& job);
 
-// On one line, with the .proto field names and zero values.
-std::string ToJson(const google::protobuf::Message& message);
-
 // Writes to standard output at once. A reader that has gone ends the process.
 void Print(std::string_view text);
 

@@ -16,7 +16,8 @@ std::vector<Flag> CoordinatorFlags() {
        {"max-restarts", "N", "Restart budget (10 for resident ranks, 0 for other commands)"},
        {"min-tasks", "N", "Go on with as few tasks as this (all)"},
        {"join-timeout", "D", "How long to wait for a task or a coordinator (10m)"},
-       {"heartbeat-timeout", "D", "Silence after which a task is suspect (5s)"},
+       {"heartbeat-timeout", "D",
+        "Silence after which a task is suspect (5s, or 2ms for each task)"},
        {"hang-timeout", "D", "Stall after which to act (learned for resident ranks, else off)"},
        {"stop-timeout", "D", "How long ranks have to stop before they are killed (30s)"},
        {"http", "HOST:PORT", "Where the page and /metrics are served (localhost:7651)"},
@@ -35,7 +36,7 @@ absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& argu
   core.max_restarts = arguments.Integer("max-restarts", 0, INT32_MAX);
   core.min_tasks = arguments.Integer("min-tasks", 1, static_cast<int64_t>(spec.tasks.size()));
   core.join_timeout = arguments.Duration("join-timeout").value_or(core.join_timeout);
-  core.heartbeat_timeout = arguments.Duration("heartbeat-timeout").value_or(core.heartbeat_timeout);
+  core.heartbeat_timeout = arguments.Duration("heartbeat-timeout");
   core.hang_timeout = arguments.Duration("hang-timeout");
   core.stop_timeout = arguments.Duration("stop-timeout").value_or(core.stop_timeout);
   if (core.heartbeat_timeout == absl::InfiniteDuration()) {

@@ -1,7 +1,7 @@
-#include <absl/time/clock.h>
-
 #include "cli/client.h"
 #include "cli/commands.h"
+#include "cli/follow.h"
+#include "cli/json.h"
 #include "cli/settings.h"
 #include "cli/status_text.h"
 #include "common/status.h"
@@ -10,8 +10,6 @@ namespace rollcall::cli {
 namespace {
 
 constexpr absl::Duration kPollEvery = absl::Milliseconds(250);
-// A coordinator that was killed may be started again.
-constexpr absl::Duration kPatience = absl::Seconds(3);
 
 // The index after `last`, or of the first later event if `last` has been forgotten.
 int FirstUnseen(const v1::EventsReply& reply, const v1::Event& last) {
@@ -28,21 +26,14 @@ absl::StatusOr<int> ShowEvents(Arguments& arguments) {
   const bool follow = arguments.Switch("follow");
   ASSIGN_OR_RETURN(const std::unique_ptr<Client> client, Client::Find(arguments));
   v1::Event last;
-  for (std::optional<Instant> answered;; absl::SleepFor(kPollEvery)) {
-    const absl::StatusOr<v1::EventsReply> reply = client->ListEvents();
-    if (!reply.ok() && !answered) return reply.status();
-    if (!reply.ok()) {
-      if (Instant::Now() - *answered < kPatience) continue;
-      std::fputs("The coordinator has gone: the job has ended, or is without one.\n", stderr);
-      return kExitDone;
-    }
-    answered = Instant::Now();
-    for (int i = FirstUnseen(*reply, last); i < reply->events_size(); ++i) {
-      last = reply->events(i);
+  return Follow(kPollEvery, [&]() -> absl::StatusOr<bool> {
+    ASSIGN_OR_RETURN(const v1::EventsReply reply, client->ListEvents());
+    for (int i = FirstUnseen(reply, last); i < reply.events_size(); ++i) {
+      last = reply.events(i);
       Print(json ? ToJson(last) + "\n" : DescribeEvent(last, UseColour()));
     }
-    if (!follow || last.kind() == "ended") return kExitDone;
-  }
+    return follow && last.kind() != "ended";
+  });
 }
 
 }  // namespace

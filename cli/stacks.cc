@@ -2,6 +2,7 @@
 
 #include "cli/client.h"
 #include "cli/commands.h"
+#include "cli/json.h"
 #include "cli/settings.h"
 #include "common/clock.h"
 #include "common/status.h"
@@ -17,10 +18,12 @@ absl::StatusOr<int> ShowStacks(Arguments& arguments) {
   const bool json = arguments.Switch("json");
   ASSIGN_OR_RETURN(const std::unique_ptr<Client> client, Client::Find(arguments));
   ASSIGN_OR_RETURN(v1::StacksReply reply, client->GetStacks(true));
-  for (const Instant start = Instant::Now();
-       !reply.silent_ranks().empty() && Instant::Now() - start < kPatience;) {
+  for (Instant heard = Instant::Now();
+       !reply.silent_ranks().empty() && Instant::Now() - heard < kPatience;) {
     absl::SleepFor(kPollEvery);
+    const int silent = reply.silent_ranks_size();
     ASSIGN_OR_RETURN(reply, client->GetStacks(false));
+    if (reply.silent_ranks_size() < silent) heard = Instant::Now();
   }
   if (json) return Print(ToJson(reply) + "\n"), kExitDone;
   if (reply.groups().empty() && reply.silent_ranks().empty()) Print("No rank is running.\n");

@@ -78,13 +78,16 @@ std::string Count(uint64_t number, std::string_view noun) {
 }
 
 std::string ListInWords(const std::vector<std::string>& items) {
-  constexpr size_t kMostNamed = 4;
-  if (items.size() <= 1) return Join(items, "");
-  if (items.size() > kMostNamed + 1) {
-    return fmt::format("{} and {} more", Join({items.begin(), items.begin() + kMostNamed}, ", "),
-                       items.size() - kMostNamed);
-  }
-  return Join({items.begin(), items.end() - 1}, ", ") + " and " + items.back();
+  return ListInWords(items.size(), [&](size_t i) { return items[i]; });
+}
+
+std::string ListInWords(size_t count, const std::function<std::string(size_t)>& item) {
+  constexpr size_t kMostBeforeAnd = 4;
+  if (count <= 1) return count == 0 ? "" : item(0);
+  std::vector<std::string> first;
+  while (first.size() < std::min(count - 1, kMostBeforeAnd)) first.push_back(item(first.size()));
+  const size_t rest = count - first.size();
+  return Join(first, ", ") + " and " + (rest == 1 ? item(count - 1) : fmt::format("{} more", rest));
 }
 
 std::string NameRanks(const std::vector<uint32_t>& ranks) {

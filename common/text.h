@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -23,6 +24,8 @@ std::string Count(uint64_t number, std::string_view noun);
 
 // "a", "a and b", "a, b and c", or "a, b, c, d and 7 more".
 std::string ListInWords(const std::vector<std::string>& items);
+// The same for a long list: `item` is asked only for those that are named.
+std::string ListInWords(size_t count, const std::function<std::string(size_t)>& item);
 
 // "rank 3", or "ranks 0-2, 5" for sorted numbers. A long list is cut short.
 std::string NameRanks(const std::vector<uint32_t>& ranks);

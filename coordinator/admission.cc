@@ -61,21 +61,18 @@ std::optional<v1::Refusal> Admission::CheckIdentity(const v1::Hello& hello) {
                               hello.job(), job_.options.job));
   }
   if (!hello.spec_digest().empty() && hello.spec_digest() != spec_digest_) {
-    if (hello.spec().empty()) {
+    if (hello.spec().empty() && hello.spec_digest() != odd_spec_.digest) {
       v1::Refusal ask;
       ask.set_code(v1::Refusal::SPEC_NEEDED);
       return ask;
     }
     return Refuse(hello, v1::Refusal::SPEC_DIFFERS,
-                  "its cluster spec is different: " +
-                      DescribeDifference({hello.spec().begin(), hello.spec().end()},
-                                         job_.options.spec.Lines()));
+                  "its cluster spec is different: " + DescribeSpec(hello));
   }
   if (job_.Find(hello.task()) == nullptr) {
-    std::vector<std::string> names;
-    for (const Task& task : job_.tasks) names.push_back(task.name);
     return Refuse(hello, v1::Refusal::UNKNOWN_TASK,
-                  "the spec has no such task; it lists " + ListInWords(names));
+                  "the spec has no such task; it lists " +
+                      ListInWords(job_.tasks.size(), [&](size_t i) { return job_.tasks[i].name; }));
   }
   if (hello.incarnation() == 0 || hello.rank_count() == 0 ||
       hello.rank_count() > kMaxRanksPerTask) {
@@ -83,6 +80,15 @@ std::optional<v1::Refusal> Admission::CheckIdentity(const v1::Hello& hello) {
                   fmt::format("an agent needs an incarnation and 1 to {} ranks", kMaxRanksPerTask));
   }
   return std::nullopt;
+}
+
+// Agents that were launched with one wrong spec all have the same.
+const std::string& Admission::DescribeSpec(const v1::Hello& hello) {
+  if (std::exchange(odd_spec_.digest, hello.spec_digest()) != hello.spec_digest()) {
+    odd_spec_.difference =
+        DescribeDifference({hello.spec().begin(), hello.spec().end()}, job_.options.spec.Lines());
+  }
+  return odd_spec_.difference;
 }
 
 std::optional<v1::Refusal> Admission::CheckClaim(const v1::Hello& hello, Task& task) {
@@ -108,9 +114,10 @@ v1::Refusal Admission::Refuse(const v1::Hello& hello, v1::Refusal::Code code,
                               const std::string& why) {
   if (refused_.size() > 10'000) refused_.clear();
   if (refused_.emplace(hello.incarnation(), code).second) {
-    job_.journal.Note(v1::Event::WARNING, "refused",
-                      fmt::format("turned away {:.100} (pid {} on {:.100}): {:.2000}", hello.task(),
-                                  hello.pid(), hello.host(), why));
+    job_.journal.NoteOfTask(v1::Event::WARNING, "refused",
+                            fmt::format("turned away {:.100} (pid {} on {:.100}): {:.2000}",
+                                        hello.task(), hello.pid(), hello.host(), why),
+                            "turned away");
   }
   v1::Refusal refusal;
   refusal.set_code(code);
@@ -180,7 +187,7 @@ void Admission::Seat(const v1::Hello& hello, Task& task) {
   task.pid = hello.pid();
   task.rank_count = hello.rank_count();
   task.machine = hello.machine();
-  task.report = hello.report();
+  task.report.Set(hello.report());
   task.claimed.reset();
   task.leaving = false;
   task.kill.clear();
@@ -201,9 +208,10 @@ void Admission::Seat(const v1::Hello& hello, Task& task) {
       task.distrust_through = hello.report().generation().number();
     }
   }
-  job_.journal.Note(v1::Event::INFO, "joined",
-                    fmt::format("{} joined with {} (pid {} on {})", task.name,
-                                Count(task.rank_count, "rank"), task.pid, task.host));
+  job_.journal.NoteOfTask(v1::Event::INFO, "joined",
+                          fmt::format("{} joined with {} (pid {} on {})", task.name,
+                                      Count(task.rank_count, "rank"), task.pid, task.host),
+                          "joined");
 }
 
 void Evict(Job& job, Task& task) {
@@ -219,7 +227,7 @@ void Disband(Job& job) {
   if (!job.HasGeneration()) return;
   for (Task& task : job.tasks) {
     if (job.InGeneration(task)) {
-      const auto& ranks = task.report.ranks();
+      const auto& ranks = task.report->ranks();
       const bool fenced = std::all_of(ranks.begin(), ranks.end(), [&](const v1::RankReport& rank) {
         return Member{&task, &rank}.Fenced();
       });

@@ -24,6 +24,7 @@ class Admission {
 
  private:
   std::optional<v1::Refusal> CheckIdentity(const v1::Hello& hello);
+  const std::string& DescribeSpec(const v1::Hello& hello);
   std::optional<v1::Refusal> CheckClaim(const v1::Hello& hello, Task& task);
   v1::Refusal Refuse(const v1::Hello& hello, v1::Refusal::Code code, const std::string& why);
   void AdoptRun(uint64_t run);
@@ -33,6 +34,11 @@ class Admission {
   Job& job_;
   std::optional<v1::SavedRun> saved_;
   const std::string spec_digest_;
+  // The last spec that differed.
+  struct {
+    std::string digest;
+    std::string difference;
+  } odd_spec_;
   // Agents retry, and each is told of in the log once.
   std::set<std::pair<uint64_t, int>> refused_;
 };

@@ -21,13 +21,6 @@ v1::JobStatus Abridged(v1::JobStatus status) {
   return status;
 }
 
-uint64_t ProgressMark(const v1::Report& report) {
-  uint64_t mark = 0;
-  for (const v1::RankReport& rank : report.ranks())
-    mark += rank.progress().version() + rank.launch();
-  return mark;
-}
-
 }  // namespace
 
 Core::Core(Options options, std::optional<v1::SavedRun> saved, uint64_t seed, Time start)
@@ -57,7 +50,10 @@ void Core::OnMessage(ConnectionId from, const v1::AgentMessage& message) {
     return;
   }
   task->heard = job_.now;
-  if (message.has_hello()) task->directive_due = urgent_ = true;
+  if (message.has_hello()) {
+    task->directive_due = true;
+    pacer_.Stir();
+  }
   if (message.has_report()) OnReport(*task, message.report());
   if (message.has_request()) OnRequest(from, *task, message.request());
   if (message.has_stack() && task->member &&
@@ -74,7 +70,7 @@ void Core::OnMessage(ConnectionId from, const v1::AgentMessage& message) {
 }
 
 void Core::OnHello(ConnectionId from, const v1::Hello& hello) {
-  urgent_ = true;
+  pacer_.Stir();
   auto admitted = admission_.Admit(hello);
   if (auto* refusal = std::get_if<v1::Refusal>(&admitted)) {
     *effects_.send.emplace_back(from, v1::CoordinatorMessage()).second.mutable_refusal() = *refusal;
@@ -90,15 +86,15 @@ void Core::OnHello(ConnectionId from, const v1::Hello& hello) {
 }
 
 void Core::OnReport(Task& task, const v1::Report& report) {
-  if (report.sequence() < task.report.sequence()) return;
-  if (report.revision() != task.report.revision()) urgent_ = true;
+  if (report.sequence() < task.report->sequence()) return;
+  if (report.revision() != task.report->revision()) pacer_.Stir();
   // A plain heartbeat that has not seen the last directive suggests that it was lost.
-  if (report.directive() < task.directive && report.revision() == task.report.revision()) {
+  if (report.directive() < task.directive && report.revision() == task.report->revision()) {
     task.directive_due = true;
   }
-  if (task.member && ProgressMark(report) != ProgressMark(task.report))
-    job_.last_progress = job_.now;
-  task.report = report;
+  const uint64_t mark = task.report.progress_mark();
+  task.report.Set(report);
+  if (task.member && task.report.progress_mark() != mark) job_.last_progress = job_.now;
 
   if (report.resident() && !std::exchange(job_.resident, true)) job_.Announce();
   if (report.has_stop()) ending_.BeginStop(report.stop());
@@ -112,6 +108,10 @@ void Core::OnReport(Task& task, const v1::Report& report) {
     job_.furthest_step = std::max(job_.furthest_step, rank.progress().step());
     job_.latest_step = std::max(job_.latest_step, rank.progress().step());
     job_.saved_step = std::max(job_.saved_step, rank.state().saved_step());
+    if (rank.generation() == job_.generation.number() && Member{&task, &rank}.Faulted() &&
+        std::exchange(faulted_generation_, job_.generation.id()) != job_.generation.id()) {
+      pacer_.Alarm();
+    }
   }
 }
 
@@ -134,14 +134,17 @@ void Core::OnRequest(ConnectionId from, const Task& task, const v1::StoreRequest
 void Core::OnDisconnected(ConnectionId connection) {
   if (Task* task = TaskOf(connection)) {
     task->connection.reset();
-    urgent_ = true;
-    if (!job_.outcome) job_.journal.Note(v1::Event::INFO, "left", task->name + " disconnected");
+    pacer_.Stir();
+    if (!job_.outcome) {
+      job_.journal.NoteOfTask(v1::Event::INFO, "left", task->name + " disconnected",
+                              "disconnected");
+    }
   }
   connections_.erase(connection);
 }
 
 void Core::OnSignal(int signal) {
-  urgent_ = true;
+  pacer_.Alarm();
   ending_.OnSignal(signal);
 }
 
@@ -153,7 +156,7 @@ void Core::NoteRefusal(const std::string& peer, const std::string& why) {
 
 std::string Core::Stop() {
   if (job_.outcome) return "The job has already ended.";
-  urgent_ = true;
+  pacer_.Alarm();
   ending_.BeginStop(MakeStop(SIGTERM, kExitDone, "of 'rollcall stop'"));
   return fmt::format("Stopping job '{}'.", job_.options.job);
 }
@@ -168,50 +171,65 @@ absl::StatusOr<std::string> Core::Resume(const std::string& task) {
 
 void Core::AskStacks() {
   watch_.AskStacks(nullptr);
-  urgent_ = true;
+  pacer_.Stir();
 }
 
-v1::JobStatus Core::Status() { return ViewStatus(job_, watch_.HangTimeout()); }
+std::shared_ptr<const v1::JobStatus> Core::Status() {
+  if (!status_ || job_.now - status_made_ >= pacer_.LeastGap()) {
+    status_.reset();
+    status_ = std::make_shared<v1::JobStatus>(ViewStatus(job_, watch_.HangTimeout()));
+    status_made_ = job_.now;
+  }
+  return status_;
+}
 
 Effects Core::Advance() {
-  if (std::exchange(urgent_, false) || job_.now - last_step_ >= kTick) {
-    last_step_ = job_.now;
-    if (job_.generation.number() > 0 && !job_.outcome) {
-      const auto& incidents = job_.journal.incidents();
-      const bool mending =
-          std::any_of(incidents.begin(), incidents.end(),
-                      [](const v1::Incident& each) { return each.open() && each.interrupted(); });
-      job_.ledger.Pass(job_.now, mending || watch_.stalled() || job_.stage != Stage::kRunning);
-    }
-    for (std::optional<Stage> before; before != job_.stage;) {
-      before = job_.stage;
-      Step();
-    }
-    effects_.exit_status = ending_.ExitStatus();
-
-    std::erase_if(connections_, [&](const auto& entry) {
-      const bool stale = entry.second->connection != entry.first;
-      if (stale) effects_.close.push_back(entry.first);
-      return stale;
-    });
-    for (Task& task : job_.tasks) {
-      if (!task.connection || !std::exchange(task.directive_due, false)) continue;
-      ++task.directive;
-      *effects_.send.emplace_back(*task.connection, v1::CoordinatorMessage())
-           .second.mutable_directive() = DirectiveFor(task);
-    }
-    // Until the run has begun, a record would hide that of a run which the agents may yet claim.
-    v1::RunRecord record = Record();
-    const std::string summary = record.SerializeAsString();
-    if ((job_.generation.number() > 0 || job_.outcome) &&
-        std::exchange(recorded_, summary) != summary) {
-      record.set_furthest_step(job_.furthest_step);
-      if (job_.outcome) *record.mutable_last_status() = Abridged(Status());
-      effects_.record = std::move(record);
-    }
+  if (pacer_.TakeLook()) {
+    Look();
+    SendDirectives();
+    KeepRecord();
   }
   effects_.journal = job_.journal.TakeChanges();
   return std::exchange(effects_, {});
+}
+
+void Core::Look() {
+  if (job_.generation.number() > 0 && !job_.outcome) {
+    job_.ledger.Pass(job_.now,
+                     recovery_.Mending() || watch_.stalled() || job_.stage != Stage::kRunning);
+  }
+  for (std::optional<Stage> before; before != job_.stage;) {
+    before = job_.stage;
+    Step();
+    if (before != job_.stage) status_.reset();
+  }
+  effects_.exit_status = ending_.ExitStatus();
+}
+
+void Core::SendDirectives() {
+  std::erase_if(connections_, [&](const auto& entry) {
+    const bool stale = entry.second->connection != entry.first;
+    if (stale) effects_.close.push_back(entry.first);
+    return stale;
+  });
+  std::sort(effects_.close.begin(), effects_.close.end());
+  for (Task& task : job_.tasks) {
+    if (!task.connection || !std::exchange(task.directive_due, false)) continue;
+    ++task.directive;
+    *effects_.send.emplace_back(*task.connection, v1::CoordinatorMessage())
+         .second.mutable_directive() = DirectiveFor(task);
+  }
+}
+
+void Core::KeepRecord() {
+  // Until the run has begun, a record would hide that of a run which the agents may yet claim.
+  if (job_.generation.number() == 0 && !job_.outcome) return;
+  v1::RunRecord record = Record();
+  const std::string summary = record.SerializeAsString();
+  if (std::exchange(recorded_, summary) == summary) return;
+  record.set_furthest_step(job_.furthest_step);
+  if (job_.outcome) *record.mutable_last_status() = Abridged(*Status());
+  effects_.record = std::move(record);
 }
 
 void Core::Step() {
@@ -236,7 +254,7 @@ void Core::Gather() {
   const std::vector<Task*> group = ChooseGroup(job_);
   if (job_.stop) {
     const bool state_to_save = std::any_of(group.begin(), group.end(), [](const Task* task) {
-      const auto& ranks = task->report.ranks();
+      const auto& ranks = task->report->ranks();
       return std::any_of(ranks.begin(), ranks.end(), [](const v1::RankReport& rank) {
         return rank.state().has_state() && !rank.has_exit();
       });
@@ -343,7 +361,7 @@ v1::Directive Core::DirectiveFor(const Task& task) const {
   } else if (task.drained || (task.leaving && !job_.stop)) {
     directive.set_order(v1::ORDER_STAND_BY);
   }
-  for (const v1::RankReport& rank : task.report.ranks()) {
+  for (const v1::RankReport& rank : task.report->ranks()) {
     if (std::count(task.kill.begin(), task.kill.end(), rank.launch()) > 0) {
       directive.add_kill(rank.launch());
     }
@@ -354,7 +372,7 @@ v1::Directive Core::DirectiveFor(const Task& task) const {
   directive.set_elastic(job_.MinTasks() < job_.tasks.size());
   directive.set_distrust_through(task.distrust_through);
   directive.set_stack_request(task.stack_request);
-  directive.set_heartbeat_seconds(absl::ToDoubleSeconds(job_.HeartbeatInterval()));
+  directive.set_heartbeat_seconds(absl::ToDoubleSeconds(job_.heartbeat_interval));
   directive.set_stop_timeout_seconds(absl::ToDoubleSeconds(job_.options.stop_timeout));
   return directive;
 }

@@ -4,15 +4,17 @@
 //   gathering ──► running ──► fencing ──► gathering ...      and from any of them to ended
 #pragma once
 
-#include <map>
+#include <memory>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "common/random.h"
 #include "coordinator/admission.h"
 #include "coordinator/ending.h"
 #include "coordinator/key_store.h"
+#include "coordinator/pacer.h"
 #include "coordinator/recovery.h"
 
 namespace rollcall::coordinator {
@@ -33,15 +35,12 @@ struct Time {
 
 class Core {
  public:
-  // Advance must be called at least this often.
-  static constexpr absl::Duration kTick = absl::Milliseconds(50);
-
   Core(Options options, std::optional<v1::SavedRun> saved, uint64_t seed, Time start);
 
   // Sets the time of the calls that follow.
   void SetTime(Time now);
 
-  // These take constant time, but for a hello, and leave the decisions to Advance.
+  // These take no longer in a large job than in a small one, and leave the decisions to Advance.
   void OnMessage(ConnectionId from, const v1::AgentMessage& message);
   void OnDisconnected(ConnectionId connection);
   void OnSignal(int signal);
@@ -59,8 +58,11 @@ class Core {
   const Stacks& stacks() const { return watch_.stacks(); }
 
   Effects Advance();
+  // Advance must be called again within this time.
+  absl::Duration Patience() const { return pacer_.Patience(); }
 
-  v1::JobStatus Status();
+  // A large job's may be a moment old, however many clients ask for it.
+  std::shared_ptr<const v1::JobStatus> Status();
   const Job& job() const { return job_; }
 
  private:
@@ -70,6 +72,9 @@ class Core {
   // The task that the connection speaks for, or null.
   Task* TaskOf(ConnectionId connection);
 
+  void Look();
+  void SendDirectives();
+  void KeepRecord();
   void Step();
   void Gather();
   // Says whether the job may start.
@@ -83,23 +88,25 @@ class Core {
   AwakeClock clock_;
   Job job_;
   Admission admission_;
+  Pacer pacer_{job_};
   Ending ending_{job_};
   Watch watch_{job_};
   Recovery recovery_{job_, watch_};
 
   // An entry is stale if its task has since been given another connection, or none.
-  std::map<ConnectionId, Task*> connections_;
+  std::unordered_map<ConnectionId, Task*> connections_;
   KeyStore store_;
   uint64_t store_generation_ = 0;
 
-  // Something has happened that should not wait for the next tick.
-  bool urgent_ = true;
-  Instant last_step_;
+  // The id of the last generation in which a rank reported a fault.
+  uint64_t faulted_generation_ = 0;
   Instant not_before_;
   std::optional<Instant> told_refusal_at_;
   std::string told_waiting_;
   Instant told_waiting_at_;
   std::string recorded_;
+  std::shared_ptr<const v1::JobStatus> status_;
+  Instant status_made_;
   Effects effects_;
 };
 

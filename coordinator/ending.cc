@@ -59,7 +59,7 @@ void Ending::AgreeOnStop(const std::vector<Member>& members) {
   for (const Member& member : members) {
     const bool owes = member.rank->progress().stop_checks() > 0 && member.rank->stop_bound() == 0 &&
                       !member.rank->has_exit();
-    if (owes || !member.task->report.has_stop()) return;
+    if (owes || !member.task->report->has_stop()) return;
     latest = std::max(latest, member.rank->stop_bound());
   }
   if ((job_.stop_at = latest) > 0) job_.Announce();
@@ -71,8 +71,8 @@ void Ending::GrantLeave() {
   std::vector<Task*> asking;
   size_t staying = 0;
   for (Task& task : job_.tasks) {
-    if (task.report.leaving() && !task.leaving) asking.push_back(&task);
-    if (!task.report.leaving() && task.Available() && !job_.Silent(task)) ++staying;
+    if (task.report->leaving() && !task.leaving) asking.push_back(&task);
+    if (!task.report->leaving() && task.Available() && !job_.Silent(task)) ++staying;
   }
   if (asking.empty() || job_.stop) return;
   const std::string who = ListInWords(NamesOf(asking)) + " got SIGTERM";
@@ -129,11 +129,11 @@ std::optional<int> Ending::ExitStatus() {
   if (job_.outcome) {
     const absl::Duration since = job_.now - job_.stage_since;
     const bool all_told = std::all_of(job_.tasks.begin(), job_.tasks.end(), [&](const Task& task) {
-      if (task.report.order() == v1::ORDER_EXIT) return true;
+      if (task.report->order() == v1::ORDER_EXIT) return true;
       const bool expected = task.member || job_.adoption;
       return !task.connection && (!expected || since > kLinger);
     });
-    if ((all_told && job_.now >= followed_until_) || since > job_.options.heartbeat_timeout) {
+    if ((all_told && job_.now >= followed_until_) || since > job_.heartbeat_timeout) {
       return job_.outcome->exit_status();
     }
   } else if (terminated_ && job_.now - *terminated_ > kLinger && !job_.stop && !leave_asked_) {

@@ -48,12 +48,8 @@ std::vector<Wait> FindWaits(const std::vector<Member>& members) {
 std::vector<std::string> Accounts(const std::vector<Wait>& waits) {
   std::vector<std::string> lines;
   for (size_t i = 0; i < std::min<size_t>(waits.size(), 8); ++i) {
-    std::vector<std::string> ranks;
-    for (const Member& member : waits[i].members)
-      ranks.push_back(std::to_string(member.rank->rank()));
     const std::string& shape = waits[i].collective->shape();
-    lines.push_back(fmt::format("{} {} in {}{}", ranks.size() == 1 ? "rank" : "ranks",
-                                ListInWords(ranks), waits[i].Name(),
+    lines.push_back(fmt::format("{} in {}{}", RanksOf(waits[i].members), waits[i].Name(),
                                 shape.empty() ? "" : " (" + shape + ")"));
   }
   return lines;

@@ -5,6 +5,28 @@
 #include "common/status.h"
 
 namespace rollcall::coordinator {
+namespace {
+
+// A large job's heartbeats are rarer, so that together they come at no more than this rate.
+constexpr int kMostHeartbeatsPerSecond = 2000;
+constexpr int kLeastHeartbeatsInTimeout = 4;
+
+absl::Duration IntervalForSize(const Options& options) {
+  return absl::Seconds(options.spec.tasks.size()) / kMostHeartbeatsPerSecond;
+}
+
+absl::Duration HeartbeatTimeout(const Options& options) {
+  return options.heartbeat_timeout.value_or(
+      std::max(absl::Seconds(5), kLeastHeartbeatsInTimeout * IntervalForSize(options)));
+}
+
+absl::Duration HeartbeatInterval(const Options& options) {
+  const absl::Duration timeout = HeartbeatTimeout(options);
+  return std::clamp(IntervalForSize(options), std::min(absl::Milliseconds(500), timeout / 10),
+                    timeout / kLeastHeartbeatsInTimeout);
+}
+
+}  // namespace
 
 std::string Member::Describe() const {
   const std::string pid = rank->pid() > 0 ? fmt::format(", pid {}", rank->pid()) : "";
@@ -26,7 +48,12 @@ const v1::RankState& Member::State() const {
 }
 
 Job::Job(Options job_options, uint64_t run_id, Instant start)
-    : options(std::move(job_options)), now(start), run(run_id), stage_since(start) {
+    : options(std::move(job_options)),
+      heartbeat_timeout(HeartbeatTimeout(options)),
+      heartbeat_interval(HeartbeatInterval(options)),
+      now(start),
+      run(run_id),
+      stage_since(start) {
   for (const TaskSpec& spec : options.spec.tasks) {
     index_[spec.name.ToString()] = tasks.size();
     tasks.push_back({.name = spec.name.ToString(), .address = spec.address, .heard = start});
@@ -55,7 +82,7 @@ bool Job::InDoubt() const {
 }
 
 bool Job::InGeneration(const Task& task) const {
-  return task.member && task.holder && task.report.generation().id() == generation.id();
+  return task.member && task.holder && task.report->generation().id() == generation.id();
 }
 
 std::vector<Member> Job::Members() {
@@ -63,7 +90,7 @@ std::vector<Member> Job::Members() {
   members.reserve(world_size);
   for (Task& task : tasks) {
     if (!InGeneration(task)) continue;
-    for (const v1::RankReport& rank : task.report.ranks()) {
+    for (const v1::RankReport& rank : task.report->ranks()) {
       if (rank.generation() == generation.number()) members.push_back({&task, &rank});
     }
   }
@@ -73,10 +100,6 @@ std::vector<Member> Job::Members() {
 bool Job::Claimed(const Task& task) const {
   // A claimant asks at least once a second.
   return task.claimed && now - *task.claimed < absl::Seconds(3);
-}
-
-absl::Duration Job::HeartbeatInterval() const {
-  return std::min(absl::Milliseconds(500), options.heartbeat_timeout / 10);
 }
 
 std::vector<std::string> NamesOf(const std::vector<Task*>& tasks) {

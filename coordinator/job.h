@@ -11,7 +11,7 @@
 #include "coordinator/journal.h"
 #include "coordinator/ledger.h"
 #include "coordinator/options.h"
-#include "proto/session.pb.h"
+#include "coordinator/stored_report.h"
 
 namespace rollcall::coordinator {
 
@@ -26,7 +26,7 @@ struct Task {
   int pid = 0;
   uint32_t rank_count = 0;
   v1::Machine machine;
-  v1::Report report;
+  StoredReport report;
   Instant heard;
   // When a second claimant last asked for the task.
   std::optional<Instant> claimed;
@@ -60,6 +60,10 @@ struct Member {
   std::string Describe() const;
   // It has finished its work, or exited with 0 of its own accord.
   bool Done() const;
+  // It has exited in any other way.
+  bool Crashed() const { return rank->has_exit() && !Done(); }
+  // Its generation cannot go on.
+  bool Faulted() const { return Crashed() || State().has_failure(); }
   // It has exited, or its agent has been told to kill it.
   bool Ending() const;
   // As a resident rank it can commit nothing more. One that has not spoken yet gets the fence with
@@ -82,6 +86,8 @@ struct Job {
   Job(Options job_options, uint64_t run_id, Instant start);
 
   const Options options;
+  const absl::Duration heartbeat_timeout;
+  const absl::Duration heartbeat_interval;
   // In rank order, and never resized.
   std::vector<Task> tasks;
   Journal journal;
@@ -139,13 +145,12 @@ struct Job {
   bool InGeneration(const Task& task) const;
   std::vector<Member> Members();
 
-  bool Silent(const Task& task) const { return now - task.heard > options.heartbeat_timeout; }
+  bool Silent(const Task& task) const { return now - task.heard > heartbeat_timeout; }
   bool Suspect(const Task& task) const { return !task.connection || Silent(task); }
   bool Claimed(const Task& task) const;
 
   size_t MinTasks() const { return options.min_tasks.value_or(tasks.size()); }
   uint32_t MaxRestarts() const { return options.max_restarts.value_or(resident ? 10 : 0); }
-  absl::Duration HeartbeatInterval() const;
 
  private:
   std::unordered_map<std::string, size_t> index_;

@@ -1,11 +1,51 @@
 #include "coordinator/journal.h"
 
+#include <cmath>
+
 #include "common/status.h"
 #include "common/text.h"
 
 namespace rollcall::coordinator {
 
+namespace {
+
+constexpr size_t kMostNotedInBurst = 32;
+constexpr double kBurstSeconds = 10;
+
+}  // namespace
+
+void Journal::SetTime(double unix_seconds) {
+  time_ = unix_seconds;
+  for (auto next = bursts_.begin(); next != bursts_.end();) {
+    const bool over = std::abs(time_ - next->second.since) > kBurstSeconds;
+    if (over) NoteRest(next->second);
+    next = over ? bursts_.erase(next) : std::next(next);
+  }
+}
+
 void Journal::Note(v1::Event::Level level, const std::string& kind, const std::string& message) {
+  for (auto& entry : bursts_) NoteRest(entry.second);
+  Append(level, kind, message);
+}
+
+void Journal::NoteOfTask(v1::Event::Level level, const std::string& kind,
+                         const std::string& message, const char* deed) {
+  Burst& burst = bursts_.try_emplace(kind, Burst{.since = time_}).first->second;
+  if (burst.noted++ < kMostNotedInBurst) return Append(level, kind, message);
+  if (burst.counted++ > 0) return;
+  burst.rest.set_level(level);
+  burst.rest.set_kind(kind);
+  burst.rest.set_message(deed);
+}
+
+void Journal::NoteRest(Burst& burst) {
+  if (burst.counted == 0) return;
+  Append(burst.rest.level(), burst.rest.kind(),
+         fmt::format("and {} {}", Count(std::exchange(burst.counted, 0), "more task"),
+                     burst.rest.message()));
+}
+
+void Journal::Append(v1::Event::Level level, const std::string& kind, const std::string& message) {
   v1::Event& event = events_.emplace_back();
   event.set_time(time_);
   event.set_level(level);

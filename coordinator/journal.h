@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -23,10 +24,15 @@ class Journal {
   };
 
   // Stamps what follows.
-  void SetTime(double unix_seconds) { time_ = unix_seconds; }
+  void SetTime(double unix_seconds);
   double time() const { return time_; }
 
   void Note(v1::Event::Level level, const std::string& kind, const std::string& message);
+
+  // For what every task of a large job may do at once. Of a burst, the first few are noted and the
+  // rest are counted, as "and 9968 more tasks <deed>".
+  void NoteOfTask(v1::Event::Level level, const std::string& kind, const std::string& message,
+                  const char* deed);
 
   // Records and announces an incident. With `replacing`, it takes the place of that earlier
   // account of the same fault. Returns its id.
@@ -49,7 +55,20 @@ class Journal {
   Changes TakeChanges();
 
  private:
+  struct Burst {
+    double since = 0;
+    size_t noted = 0;
+    // Its message is the deed.
+    v1::Event rest;
+    size_t counted = 0;
+  };
+
+  void Append(v1::Event::Level level, const std::string& kind, const std::string& message);
+  void NoteRest(Burst& burst);
+
   double time_ = 0;
+  // By kind.
+  std::map<std::string, Burst> bursts_;
   std::deque<v1::Event> events_;
   // Ids rise by one.
   std::deque<v1::Incident> incidents_;

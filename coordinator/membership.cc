@@ -39,7 +39,7 @@ std::vector<Task*> ChooseGroup(Job& job) {
 
   const bool first = job.generation.number() == 0;
   const absl::Duration patience =
-      first ? std::min(kLastCall, job.options.join_timeout) : job.options.heartbeat_timeout;
+      first ? std::min(kLastCall, job.options.join_timeout) : job.heartbeat_timeout;
   const std::vector<Task*> missing = MissingTasks(job);
   // A task that was already missing from the last generation has had its time.
   const bool expected = std::any_of(missing.begin(), missing.end(), [&](const Task* task) {
@@ -54,7 +54,7 @@ void FormGeneration(Job& job, const std::vector<Task*>& group, uint64_t id) {
   job.world_size = 0;
   for (const Task* task : group) {
     job.world_size += task->rank_count;
-    newest = std::max(newest, task->report.generation().number());
+    newest = std::max(newest, task->report->generation().number());
   }
   job.generation.set_number(newest + 1);
   job.generation.set_id(id);
@@ -73,7 +73,7 @@ void FormGeneration(Job& job, const std::vector<Task*>& group, uint64_t id) {
   for (Task* task : group) {
     task->member = true;
     std::erase_if(task->kill, [&](uint32_t launch) {
-      const auto& ranks = task->report.ranks();
+      const auto& ranks = task->report->ranks();
       return std::none_of(ranks.begin(), ranks.end(),
                           [&](const v1::RankReport& rank) { return rank.launch() == launch; });
     });
@@ -93,7 +93,7 @@ void FormGeneration(Job& job, const std::vector<Task*>& group, uint64_t id) {
     assignment.set_restarts(job.restarts);
     assignment.set_max_restarts(job.MaxRestarts());
     assignment.set_task_index(index++);
-    *assignment.mutable_ports() = task->report.ports();
+    *assignment.mutable_ports() = task->report->ports();
   }
   job.adoption.reset();
   job.generation_since = job.now;

@@ -17,7 +17,8 @@ struct Options {
   // Unset: every task.
   std::optional<int> min_tasks;
   absl::Duration join_timeout = absl::Minutes(10);
-  absl::Duration heartbeat_timeout = absl::Seconds(5);
+  // Unset: 5 s, and more for a job of thousands of tasks.
+  std::optional<absl::Duration> heartbeat_timeout;
   // Unset: learned from recent steps for resident ranks, and off for other commands.
   std::optional<absl::Duration> hang_timeout;
   absl::Duration stop_timeout = absl::Seconds(30);

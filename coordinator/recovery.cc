@@ -14,15 +14,11 @@ namespace {
 // What an agent gives a command between SIGTERM and SIGKILL.
 constexpr absl::Duration kTerminationGrace = absl::Seconds(5);
 
-bool Crashed(const Member& member) { return member.rank->has_exit() && !member.Done(); }
+// Further ranks that end alike in one fault are only counted.
+constexpr int kMostCulpritRanks = 8192;
+constexpr int kMostExitsTold = 3;
 
-// Its last words are only about a peer.
-bool ShowsSymptom(const Member& member) {
-  const v1::RankExit& exit = member.rank->exit();
-  const std::optional<Diagnosis> found =
-      exit.signal() == SIGKILL ? std::nullopt : Diagnose(exit.last_output());
-  return found && found->rule->kind == LogRule::Kind::kSymptom;
-}
+bool Unmended(const v1::Incident& incident) { return incident.open() && incident.interrupted(); }
 
 template <typename Range, typename Value>
 bool Contains(const Range& range, const Value& value) {
@@ -36,6 +32,19 @@ bool Fenced(const Job& job, const Member& member) {
 
 }  // namespace
 
+// Its last words are only about a peer.
+bool Recovery::ShowsSymptom(const Member& member) {
+  const v1::RankExit& exit = member.rank->exit();
+  if (exit.signal() == SIGKILL) return false;
+  const auto [known, fresh] =
+      symptoms_.try_emplace({member.rank->generation(), member.rank->rank()});
+  if (fresh) {
+    const std::optional<Diagnosis> found = Diagnose(exit.last_output());
+    known->second = found && found->rule->kind == LogRule::Kind::kSymptom;
+  }
+  return known->second;
+}
+
 // A command that failed may still be shutting down when its peers have already died of it.
 bool Recovery::AwaitsRealCause(const std::vector<Member>& members) {
   constexpr absl::Duration kPatience = absl::Seconds(5);
@@ -43,8 +52,9 @@ bool Recovery::AwaitsRealCause(const std::vector<Member>& members) {
   bool alive = false;
   bool cause = job_.resident || watch_.RecentStall() != nullptr;
   for (const Member& member : members) {
+    if (cause) break;
     alive = alive || !member.rank->has_exit();
-    if (!cause && Crashed(member)) (ShowsSymptom(member) ? symptom : cause) = true;
+    if (member.Crashed()) (ShowsSymptom(member) ? symptom : cause) = true;
   }
   if (cause || !symptom || !alive) return symptom_since_.reset(), false;
   if (!symptom_since_) symptom_since_ = job_.now;
@@ -58,50 +68,55 @@ bool Recovery::NoteFaults(const std::vector<Member>& members) {
   if (!any_suspect && AwaitsRealCause(members)) return false;
   std::vector<Member> exits;
   for (Task& task : job_.tasks) {
-    task.judged.resize(task.report.ranks_size());
-    for (int i = 0; i < task.report.ranks_size(); ++i) {
-      const Member member{&task, &task.report.ranks(i)};
-      if (!Crashed(member) || task.judged[i] >= member.rank->launch()) continue;
+    task.judged.resize(task.report->ranks_size());
+    for (int i = 0; i < task.report->ranks_size(); ++i) {
+      const Member member{&task, &task.report->ranks(i)};
+      if (!member.Crashed() || task.judged[i] >= member.rank->launch()) continue;
       // A command exits when its peer vanishes, so its exit waits for the verdict on the peer.
       if (any_suspect && !job_.resident && member.rank->exit().signal() != SIGKILL) continue;
       task.judged[i] = member.rank->launch();
       if (!member.rank->exit().asked()) exits.push_back(member);
     }
   }
-  if (!job_.resident) std::stable_partition(exits.begin(), exits.end(), std::not_fn(ShowsSymptom));
+  if (!job_.resident) {
+    std::stable_partition(exits.begin(), exits.end(),
+                          [&](const Member& member) { return !ShowsSymptom(member); });
+  }
   for (const Member& member : exits) NoteExit(member);
   // Commands that are being stopped are expected to end in any way.
   if (job_.stop && !job_.resident) return false;
-  return std::any_of(members.begin(), members.end(), [](const Member& member) {
-    return Crashed(member) || member.State().has_failure();
-  });
+  return std::any_of(members.begin(), members.end(), std::mem_fn(&Member::Faulted));
 }
 
 void Recovery::NoteExit(const Member& member) {
+  const uint32_t rank = member.rank->rank();
+  // Resident ranks outlive a peer. Commands follow it down, but never by SIGKILL.
+  const bool own_fault = job_.resident || member.rank->exit().signal() == SIGKILL;
+  for (const v1::Incident* fault : job_.journal.FaultsOf(member.rank->generation())) {
+    const bool listed = fault->culprit_ranks_size() < kMostCulpritRanks;
+    if (!own_fault || (listed && Contains(fault->culprit_ranks(), rank))) return;
+    if (fault->kind() != KindOf(member.rank->exit())) continue;
+    return job_.journal.Update(fault->id(), [&](v1::Incident& incident) {
+      incident.set_bystanders(std::max(incident.bystanders(), 1U) - 1);
+      if (!listed) return;
+      if (incident.culprit_ranks_size() <= kMostExitsTold) {
+        incident.set_summary(incident.summary() + " " +
+                             (incident.culprit_ranks_size() < kMostExitsTold
+                                  ? PlainText(JudgeExit(member).incident.summary())
+                                  : "More ranks ended in the same way."));
+      }
+      incident.add_culprit_ranks(rank);
+      if (!Contains(incident.culprits(), member.task->name))
+        incident.add_culprits(member.task->name);
+    });
+  }
   Verdict verdict = JudgeExit(member);
   verdict.incident.set_generation(member.rank->generation());
-  for (const v1::Incident* fault : job_.journal.FaultsOf(member.rank->generation())) {
-    if (Contains(fault->culprit_ranks(), member.rank->rank())) return;
-    if (job_.resident && fault->kind() == verdict.incident.kind()) {
-      job_.journal.Update(fault->id(), [&](v1::Incident& incident) {
-        if (incident.culprit_ranks_size() < 3) {
-          incident.set_summary(incident.summary() + " " + verdict.incident.summary());
-        }
-        incident.add_culprit_ranks(member.rank->rank());
-        incident.set_bystanders(std::max(incident.bystanders(), 1U) - 1);
-        if (!Contains(incident.culprits(), member.task->name))
-          incident.add_culprits(member.task->name);
-      });
-      return;
-    }
-    // Resident ranks outlive a peer. Commands follow it down, but never by SIGKILL.
-    if (!job_.resident && member.rank->exit().signal() != SIGKILL) return;
-  }
   watch_.Convict(job_.resident ? std::move(verdict) : LookBehind(member, std::move(verdict)));
 }
 
 // A framework's own time-out ends a rank that waits, and not the one that it waits for.
-Verdict Recovery::LookBehind(const Member& member, Verdict exit) const {
+Verdict Recovery::LookBehind(const Member& member, Verdict exit) {
   if (!ShowsSymptom(member)) return exit;
   const std::string sequel = fmt::format(" Then {} gave up waiting.", member.Describe());
   const v1::Incident* stall = watch_.RecentStall();
@@ -138,7 +153,7 @@ bool Recovery::MayRegroup() const {
     return task.holder || job_.Claimed(task);
   });
   if (back == job_.tasks.size()) return true;
-  return job_.now - job_.adoption->since > job_.options.heartbeat_timeout &&
+  return job_.now - job_.adoption->since > job_.heartbeat_timeout &&
          (job_.adoption->has_record || 2 * back > job_.tasks.size());
 }
 
@@ -146,15 +161,15 @@ std::optional<RestartPolicy::Decision> Recovery::TryCloseFence() {
   symptom_since_.reset();
   const absl::Duration waited = job_.now - job_.stage_since;
   if (!MayRegroup() && waited < job_.options.join_timeout) return std::nullopt;
-  const bool overdue = waited > job_.options.heartbeat_timeout +
-                                    (job_.resident ? absl::ZeroDuration() : kTerminationGrace);
+  const bool overdue =
+      waited > job_.heartbeat_timeout + (job_.resident ? absl::ZeroDuration() : kTerminationGrace);
 
   std::vector<Task*> lost;
   for (Task& task : job_.tasks) {
     if (!task.member) continue;
     // A task that a restarted coordinator only presumed to be a member has nothing to fence.
     const bool answered = !task.assignment.has_generation() ||
-                          (job_.InGeneration(task) && task.report.order() == v1::ORDER_FENCE);
+                          (job_.InGeneration(task) && task.report->order() == v1::ORDER_FENCE);
     if (job_.Suspect(task) || (!answered && overdue)) {
       lost.push_back(&task);
     } else if (!answered) {
@@ -163,7 +178,7 @@ std::optional<RestartPolicy::Decision> Recovery::TryCloseFence() {
   }
   std::vector<Member> deaf;
   for (const Member& member : job_.Members()) {
-    if (job_.Suspect(*member.task) || Contains(lost, member.task) || Fenced(job_, member)) continue;
+    if (Fenced(job_, member) || std::binary_search(lost.begin(), lost.end(), member.task)) continue;
     if (!overdue || member.rank->process() == v1::RankReport::DEBUGGED) return std::nullopt;
     deaf.push_back(member);
   }
@@ -186,6 +201,7 @@ std::optional<RestartPolicy::Decision> Recovery::TryCloseFence() {
   }
   RestartPolicy::Decision decision = Charge(job_.now - job_.generation_since);
   watch_.Reset();
+  symptoms_.clear();
   Disband(job_);
   return decision;
 }
@@ -207,15 +223,12 @@ RestartPolicy::Decision Recovery::Charge(absl::Duration lasted) {
   return decision;
 }
 
+bool Recovery::Mending() const {
+  return std::any_of(job_.journal.incidents().rbegin(), job_.journal.incidents().rend(), Unmended);
+}
+
 void Recovery::NoteRecovery(const std::vector<Member>& members) {
-  const auto& incidents = job_.journal.incidents();
-  const auto pending = [](const v1::Incident& incident) {
-    return incident.open() && incident.interrupted();
-  };
-  if (std::none_of(incidents.rbegin(), incidents.rend(), pending) ||
-      members.size() < job_.world_size) {
-    return;
-  }
+  if (!Mending() || members.size() < job_.world_size) return;
   for (const Member& member : members) {
     if (job_.resident && !member.State().has_restore()) return;
   }
@@ -235,7 +248,7 @@ void Recovery::NoteRecovery(const std::vector<Member>& members) {
   job_.ledger.WriteOff(static_cast<double>(lost) * step_time_);
   job_.latest_step = restore.step();
   job_.journal.UpdateOpen([&](v1::Incident& incident) {
-    if (!pending(incident)) return;
+    if (!Unmended(incident)) return;
     incident.set_open(false);
     incident.set_action(action + ".");
     // The loss is counted once, however many faults led to it.

@@ -1,6 +1,7 @@
 // Ends a generation safely after a fault or on request, and accounts for what that cost.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -26,13 +27,17 @@ class Recovery {
   // Closes the open faults once the new generation's ranks all have their state.
   void NoteRecovery(const std::vector<Member>& members);
 
+  // Some fault has not been recovered from yet.
+  bool Mending() const;
+
   // A restarted coordinator must not regroup on a partial view.
   bool MayRegroup() const;
 
  private:
   bool AwaitsRealCause(const std::vector<Member>& members);
+  bool ShowsSymptom(const Member& member);
   void NoteExit(const Member& member);
-  Verdict LookBehind(const Member& member, Verdict exit) const;
+  Verdict LookBehind(const Member& member, Verdict exit);
   RestartPolicy::Decision Charge(absl::Duration lasted);
 
   Job& job_;
@@ -41,6 +46,8 @@ class Recovery {
   // As it was when the last generation ended.
   absl::Duration step_time_;
   std::optional<Instant> symptom_since_;
+  // By generation and rank. Reading an exit's output again at every look would be slow.
+  std::map<std::pair<uint32_t, uint32_t>, bool> symptoms_;
 };
 
 }  // namespace rollcall::coordinator

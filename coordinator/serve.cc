@@ -1,7 +1,5 @@
 #include "coordinator/serve.h"
 
-#include <sys/resource.h>
-
 #include <csignal>
 
 #include "common/job_registry.h"
@@ -29,14 +27,6 @@ HostPort DefaultListener(const HostPort& address) {
   return {has_ipv6 ? "::" : "0.0.0.0", address.port};
 }
 
-// Each agent takes a descriptor.
-void RaiseFileLimit() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 // The group's loss and pace, for the page's curves.
 class Sampler {
  public:
@@ -48,7 +38,7 @@ class Sampler {
         .steps_per_second = step_ == 0 ? 0 : steps / absl::ToDoubleSeconds(job.now - taken_)};
     double ranks = 0;
     for (const Task& task : job.tasks) {
-      for (const v1::RankReport& rank : task.report.ranks()) {
+      for (const v1::RankReport& rank : task.report->ranks()) {
         const v1::Progress& progress = rank.progress();
         if (progress.step_seconds() == 0) continue;
         sample.loss += (progress.loss() - sample.loss) / ++ranks;
@@ -89,7 +79,7 @@ absl::StatusOr<int> Serve(ServeOptions options) {
   ASSIGN_OR_RETURN(SignalReader signals,
                    SignalReader::Open({SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2}));
   ConfigureGrpc(true);
-  RaiseFileLimit();
+  RETURN_IF_ERROR(MakeRoomForConnections(options.core.spec.tasks.size()));
 
   std::unique_ptr<History> history;
   std::optional<v1::SavedRun> saved;
@@ -117,7 +107,7 @@ absl::StatusOr<int> Serve(ServeOptions options) {
   const auto status = [&] { return core.Status(); };
   Sampler sampler;
   for (ServiceManager manager;; manager.Tick()) {
-    server->Poll(Core::kTick);
+    server->Poll(core.Patience());
     core.SetTime(Now());
     while (const std::optional<Signal> signal = signals.Next()) {
       // Schedulers send the user signals to every process, and they are meant for the ranks.

@@ -7,33 +7,27 @@
 #include <unordered_map>
 
 #include "common/rpc/channel.h"
+#include "common/rpc/completion.h"
 #include "common/status.h"
 #include "common/token.h"
+#include "coordinator/health.h"
 #include "proto/coordinator.grpc.pb.h"
-#include "proto/health.pb.h"
 
 namespace rollcall::coordinator {
 namespace {
 
 constexpr size_t kMaxQueuedMessages = 4096;
 constexpr int kMaxBatch = 1024;
-constexpr int kMaxMessageBytes = 16 << 20;
 
 using Service = v1::Coordinator::AsyncService;
 
-// The tag of one operation in flight. It keeps its call alive until it has run.
-using Completion = std::function<void(bool ok)>;
-void* Then(Completion completion) { return new Completion(std::move(completion)); }
+template <typename Reply>
+using Answer = absl::StatusOr<std::shared_ptr<const Reply>>;
 
-gpr_timespec After(absl::Duration timeout) {
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_micros(absl::ToInt64Microseconds(timeout), GPR_TIMESPAN));
-}
-
-absl::StatusOr<v1::ControlReply> Said(const absl::StatusOr<std::string>& sentence) {
+Answer<v1::ControlReply> Said(const absl::StatusOr<std::string>& sentence) {
   RETURN_IF_ERROR(sentence.status());
-  v1::ControlReply reply;
-  reply.set_message(*sentence);
+  auto reply = std::make_shared<v1::ControlReply>();
+  reply->set_message(*sentence);
   return reply;
 }
 
@@ -47,13 +41,13 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentialsFor(const Credentials&
   return grpc::SslServerCredentials(options);
 }
 
-v1::StacksReply ViewStacks(const Core& core) {
-  v1::StacksReply reply;
-  for (v1::StackGroup& group : core.stacks().Groups()) *reply.add_groups() = std::move(group);
+Answer<v1::StacksReply> ViewStacks(const Core& core) {
+  auto reply = std::make_shared<v1::StacksReply>();
+  for (v1::StackGroup& group : core.stacks().Groups()) *reply->add_groups() = std::move(group);
   for (const Task& task : core.job().tasks) {
-    for (const v1::RankReport& rank : task.report.ranks()) {
+    for (const v1::RankReport& rank : task.report->ranks()) {
       if (task.member && !rank.has_exit() && core.stacks().Of(rank.rank()) == nullptr)
-        reply.add_silent_ranks(rank.rank());
+        reply->add_silent_ranks(rank.rank());
     }
   }
   return reply;
@@ -68,7 +62,7 @@ class GrpcServer : public Server {
     if (!server_) return;
     // Replies that are on their way get a moment to leave.
     Poll(absl::ZeroDuration());
-    server_->Shutdown(After(absl::Milliseconds(sessions_.empty() ? 200 : 0)));
+    server_->Shutdown(DeadlineAfter(absl::Milliseconds(sessions_.empty() ? 200 : 0)));
     queue_->Shutdown();
     void* tag = nullptr;
     bool ok = false;
@@ -77,25 +71,18 @@ class GrpcServer : public Server {
 
   absl::Status Start(const HostPort& address) {
     open_reads_ = IsLoopbackHost(address.host);
-    grpc::EnableDefaultHealthCheckService(true);
-    // This links the service's description in, for reflection.
-    grpc::health::v1::HealthCheckRequest::descriptor();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-                               kKeepaliveMilliseconds / 2);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-    builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    ConfigureServer(builder);
     builder.AddListeningPort(address.ToString(), ServerCredentialsFor(credentials_));
     builder.RegisterService(&service_);
+    builder.RegisterService(health_.service());
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (!server_)
       return Failed("cannot listen on {}{}", address.ToString(),
                     credentials_.tls ? "; do --tls-cert and --tls-key belong together?" : "");
-    server_->GetHealthCheckService()->SetServingStatus(v1::Coordinator::service_full_name(), true);
-
+    health_.Serve(*queue_);
     AcceptSession();
     Serve<v1::StatusRequest, v1::JobStatus>(&Service::RequestGetStatus, open_reads_,
                                             [this](const auto& request) {
@@ -106,8 +93,8 @@ class GrpcServer : public Server {
         &Service::RequestListEvents, open_reads_, [this](const auto& request) {
           if (request.following()) core_.NoteFollower();
           const auto& events = core_.job().journal.events();
-          v1::EventsReply reply;
-          reply.mutable_events()->Assign(events.begin(), events.end());
+          auto reply = std::make_shared<v1::EventsReply>();
+          reply->mutable_events()->Assign(events.begin(), events.end());
           return reply;
         });
     Serve<v1::StacksRequest, v1::StacksReply>(&Service::RequestGetStacks, false,
@@ -127,15 +114,8 @@ class GrpcServer : public Server {
   }
 
   void Poll(absl::Duration timeout) override {
-    void* tag = nullptr;
-    bool ok = false;
     for (int handled = 0; handled < kMaxBatch; ++handled) {
-      const gpr_timespec deadline =
-          handled == 0 ? After(timeout) : gpr_inf_past(GPR_CLOCK_MONOTONIC);
-      if (queue_->AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return;
-      const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
-      before_call_();
-      (*completion)(ok);
+      if (!RunNext(*queue_, handled == 0 ? timeout : absl::ZeroDuration(), before_call_)) return;
     }
   }
 
@@ -199,6 +179,7 @@ class GrpcServer : public Server {
     session->stream.Read(&session->incoming, Then([this, session](bool ok) {
       if (ok) {
         core_.OnMessage(session->id, session->incoming);
+        session->incoming.Clear();
         return Read(session);
       }
       sessions_.erase(session->id);
@@ -222,7 +203,7 @@ class GrpcServer : public Server {
 
   template <typename Request, typename Reply>
   void Serve(Accept<Request, Reply> accept, bool open,
-             const std::function<absl::StatusOr<Reply>(const Request&)>& handle) {
+             const std::function<Answer<Reply>(const Request&)>& handle) {
     struct Call {
       grpc::ServerContext context;
       Request request;
@@ -236,8 +217,8 @@ class GrpcServer : public Server {
       if (status.ok()) status = CheckJob(call->request.job());
       void* done = Then([call](bool) {});
       if (!status.ok()) return call->writer.FinishWithError(status, done);
-      const absl::StatusOr<Reply> reply = handle(call->request);
-      if (reply.ok()) return call->writer.Finish(*reply, status, done);
+      const Answer<Reply> reply = handle(call->request);
+      if (reply.ok()) return call->writer.Finish(**reply, status, done);
       call->writer.FinishWithError(
           {static_cast<grpc::StatusCode>(reply.status().code()), Message(reply.status())}, done);
     };
@@ -258,6 +239,7 @@ class GrpcServer : public Server {
   bool open_reads_ = false;
 
   Service service_;
+  Health health_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   uint64_t connections_ = 0;

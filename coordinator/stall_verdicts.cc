@@ -12,14 +12,15 @@ namespace rollcall::coordinator {
 namespace {
 
 const google::protobuf::RepeatedPtrField<v1::Collective>& Ring(const Member& member) {
-  const v1::Progress& progress = member.rank->progress();
-  const bool current = progress.generation() == member.rank->generation();
-  return (current ? progress : v1::Progress::default_instance()).collectives();
+  if (member.rank->progress().generation() != member.rank->generation())
+    return v1::Collectives::default_instance().entries();
+  return member.task->report.CollectivesOf(*member.rank).entries();
 }
 
 // Its number is 0 if the rank has entered none.
 const v1::Collective& Last(const Member& member) {
-  return Ring(member).empty() ? v1::Collective::default_instance() : *Ring(member).rbegin();
+  const auto& ring = Ring(member);
+  return ring.empty() ? v1::Collective::default_instance() : *ring.rbegin();
 }
 
 std::string Name(const v1::Collective& collective) {
@@ -51,23 +52,41 @@ std::vector<Member> Select(const std::vector<Member>& members, Predicate predica
 
 // One line for each group of ranks that are at the same place.
 std::string Positions(const std::vector<Member>& members) {
-  std::map<std::string, std::vector<std::string>> groups;
+  using Place = std::tuple<uint64_t, bool, uint64_t, std::string_view, std::string_view>;
+  std::map<Place, std::vector<Member>> groups;
   for (const Member& member : members) {
-    const std::string collective =
-        Last(member).number() == 0
-            ? "before any collective"
-            : (IsWaiting(member) ? "inside " : "after ") + Name(Last(member));
-    groups[fmt::format("{}, phase {}, step {}", collective, member.rank->progress().phase(),
-                       member.rank->progress().step())]
-        .push_back(std::to_string(member.rank->rank()));
+    const v1::Progress& progress = member.rank->progress();
+    groups[{Last(member).number(), !IsWaiting(member), progress.step(), Last(member).kind(),
+            progress.phase()}]
+        .push_back(member);
   }
   std::string text;
-  for (const auto& [place, ranks] : groups) {
+  for (const auto& [place, group] : groups) {
     if (text.size() > 2000) return text + "...\n";
-    text +=
-        fmt::format("{} {}: {}\n", ranks.size() == 1 ? "rank" : "ranks", ListInWords(ranks), place);
+    const Member& member = group.front();
+    text += fmt::format("{}: {}, phase {}, step {}\n", RanksOf(group),
+                        Last(member).number() == 0
+                            ? "before any collective"
+                            : (IsWaiting(member) ? "inside " : "after ") + Name(Last(member)),
+                        member.rank->progress().phase(), member.rank->progress().step());
   }
   return text;
+}
+
+// The lowest number that ranks gave to collectives that differ, or 0.
+uint64_t FirstDisputed(const std::vector<Member>& members) {
+  std::map<uint64_t, const v1::Collective*> first_accounts;
+  uint64_t disputed = 0;
+  for (const Member& member : members) {
+    for (const v1::Collective& own : Ring(member)) {
+      const v1::Collective& first = *first_accounts.try_emplace(own.number(), &own).first->second;
+      if ((own.kind() != first.kind() || own.shape() != first.shape()) &&
+          (disputed == 0 || own.number() < disputed)) {
+        disputed = own.number();
+      }
+    }
+  }
+  return disputed;
 }
 
 Verdict TransportHang(const std::vector<Member>& members, const v1::Collective& front,
@@ -130,35 +149,33 @@ bool IsWaiting(const Member& member) {
 }
 
 std::optional<Verdict> JudgeMismatch(const std::vector<Member>& members) {
-  std::map<uint64_t, std::map<std::string, std::vector<Member>>> by_number;
+  const uint64_t number = FirstDisputed(members);
+  if (number == 0) return std::nullopt;
+  std::map<std::string, std::vector<Member>> sides;
   for (const Member& member : members) {
     for (const v1::Collective& collective : Ring(member)) {
-      by_number[collective.number()][Signature(collective)].push_back(member);
+      if (collective.number() == number) sides[Signature(collective)].push_back(member);
     }
   }
-  for (const auto& [number, sides] : by_number) {
-    if (sides.size() < 2) continue;
-    std::vector<std::string> accounts;
-    bool majority = false;
-    for (const auto& [signature, side] : sides) {
-      accounts.push_back(fmt::format("{} called {}", DescribeAll(side), signature));
-      majority = majority || 2 * side.size() > members.size();
-    }
-    accounts.resize(std::min<size_t>(accounts.size(), 4));
-    Verdict verdict(
-        v1::Incident::COLLECTIVE_MISMATCH,
-        fmt::format("Ranks disagree on collective {}: {}.{}", number, Join(accounts, "; "),
-                    majority ? "" : " No majority singles out a rank."));
-    for (const auto& [signature, side] : sides) {
-      if (!majority || 2 * side.size() > members.size()) continue;
-      for (const Member& member : side) verdict.Blame(member).replace.push_back(member);
-    }
-    verdict.incident.set_remedy(
-        "Every rank must call the same collectives in the same order. "
-        "Compare the ranks' arguments, code and branches on the rank.");
-    return verdict;
+  std::vector<std::string> accounts;
+  bool majority = false;
+  for (const auto& [signature, side] : sides) {
+    accounts.push_back(fmt::format("{} called {}", DescribeAll(side), signature));
+    majority = majority || 2 * side.size() > members.size();
   }
-  return std::nullopt;
+  accounts.resize(std::min<size_t>(accounts.size(), 4));
+  Verdict verdict(
+      v1::Incident::COLLECTIVE_MISMATCH,
+      fmt::format("Ranks disagree on collective {}: {}.{}", number, Join(accounts, "; "),
+                  majority ? "" : " No majority singles out a rank."));
+  for (const auto& [signature, side] : sides) {
+    if (!majority || 2 * side.size() > members.size()) continue;
+    for (const Member& member : side) verdict.Blame(member).replace.push_back(member);
+  }
+  verdict.incident.set_remedy(
+      "Every rank must call the same collectives in the same order. "
+      "Compare the ranks' arguments, code and branches on the rank.");
+  return verdict;
 }
 
 std::optional<Verdict> JudgeEarlyLeave(const std::vector<Member>& members) {

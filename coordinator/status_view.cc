@@ -35,7 +35,7 @@ void ViewTask(const Job& job, const Task& task, v1::TaskStatus& view) {
   view.set_heartbeat_age_seconds(absl::ToDoubleSeconds(job.now - task.heard));
   // Ranks of a task that the group has left behind have no number in it.
   if (job.HasGeneration() && !task.member) return;
-  for (const v1::RankReport& rank : task.report.ranks()) {
+  for (const v1::RankReport& rank : task.report->ranks()) {
     if (rank.launch() == 0) continue;
     v1::RankStatus& entry = *view.add_ranks();
     entry.set_rank(rank.rank());

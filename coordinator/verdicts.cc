@@ -39,6 +39,11 @@ Verdict JudgeReplicas(const std::vector<Member>& members, const v1::Failure& fai
                   summary);
   for (const Member& member : odd) verdict.Blame(member);
   verdict.replace = odd;
+  // Then no state is good. A rank that was fenced before it saw the digests has kept its own.
+  if (diverged && odd.empty()) {
+    std::copy_if(members.begin(), members.end(), std::back_inserter(verdict.replace),
+                 [](const Member& member) { return member.rank->state().has_state(); });
+  }
   verdict.incident.set_remedy(
       diverged ? "Look for an update that is not the same on every rank, or for failing memory."
       : odd.empty() ? "Lower the learning rate, or check the data."
@@ -67,23 +72,29 @@ Verdict& Verdict::Blame(const Task& task) {
 }
 
 std::string DescribeAll(const std::vector<Member>& members) {
-  std::vector<std::string> names;
-  names.reserve(members.size());
-  for (const Member& member : members) names.push_back(member.Describe());
-  return ListInWords(names);
+  return ListInWords(members.size(), [&](size_t i) { return members[i].Describe(); });
+}
+
+std::string RanksOf(const std::vector<Member>& members) {
+  std::vector<uint32_t> ranks;
+  ranks.reserve(members.size());
+  for (const Member& member : members) ranks.push_back(member.rank->rank());
+  return NameRanks(ranks);
+}
+
+v1::Incident::Kind KindOf(const v1::RankExit& exit) {
+  if (exit.out_of_memory()) return v1::Incident::RANK_OUT_OF_MEMORY;
+  return exit.signal() != 0 ? v1::Incident::RANK_KILLED : v1::Incident::RANK_EXITED;
 }
 
 Verdict JudgeExit(const Member& member) {
   const v1::RankExit& exit = member.rank->exit();
-  v1::Incident::Kind kind = v1::Incident::RANK_EXITED;
   std::string how = fmt::format("exited with status {}", exit.status());
   std::string remedy;
   if (exit.out_of_memory()) {
-    kind = v1::Incident::RANK_OUT_OF_MEMORY;
     how = "ran out of memory and was killed by the kernel (SIGKILL)";
     remedy = "Raise the job's memory limit, or lower the batch size or the number of data loaders.";
   } else if (exit.signal() != 0) {
-    kind = v1::Incident::RANK_KILLED;
     how = fmt::format("was killed by signal {} ({})", exit.signal(), SignalName(exit.signal()));
   } else if (member.rank->pid() == 0) {
     how = "could not be started: " + std::string(Trim(exit.last_output()));
@@ -96,7 +107,7 @@ Verdict JudgeExit(const Member& member) {
     summary += fmt::format(" {}.", found->summary);
     if (found->rule->kind == LogRule::Kind::kCause) remedy = found->rule->remedy;
   }
-  Verdict verdict(kind, summary);
+  Verdict verdict(KindOf(exit), summary);
   if (member.rank->pid() != 0) {
     verdict.incident.set_evidence(
         (exit.last_output().empty() ? "It printed nothing.\n"

@@ -20,6 +20,7 @@ struct Verdict {
   Verdict& Blame(const Task& task);
 };
 
+v1::Incident::Kind KindOf(const v1::RankExit& exit);
 Verdict JudgeExit(const Member& member);
 // `consequence` says what made silence a loss.
 Verdict JudgeLoss(const Job& job, const std::vector<Task*>& tasks, const std::string& consequence);
@@ -30,6 +31,9 @@ Verdict JudgeFailedSave(const Member& member, uint64_t saved_step);
 
 // For a generation that some rank gave up on, though none crashed and no task was lost.
 std::optional<Verdict> JudgeFailures(const std::vector<Member>& members);
+
+// "rank 3", or "ranks 0-2, 5".
+std::string RanksOf(const std::vector<Member>& members);
 
 // "a and b", each as Member::Describe gives it.
 std::string DescribeAll(const std::vector<Member>& members);

@@ -15,6 +15,10 @@ constexpr absl::Duration kLeastWarning = absl::Seconds(3);
 constexpr int kStepsToWarn = 4;
 constexpr absl::Duration kLeastHangTimeout = absl::Seconds(10);
 constexpr int kStepsToAct = 10;
+// A task that has missed this many heartbeats is no witness. A stall is not acted on before the
+// agents that died with it have been found out.
+constexpr int kHeartbeatsToDoubt = 3;
+constexpr int kHeartbeatsToAct = kHeartbeatsToDoubt + 2;
 // A phase is warned of after this part of its budget.
 constexpr int kBudgetPartToWarn = 10;
 // For a rank that has not written to its page yet.
@@ -28,7 +32,7 @@ absl::Duration Budget(const Member& member) {
   const v1::Progress& progress = member.rank->progress();
   // In a command, perhaps only some of the ranks ever report progress.
   if (progress.version() == 0)
-    return member.task->report.resident() ? kStartUpBudget : absl::ZeroDuration();
+    return member.task->report->resident() ? kStartUpBudget : absl::ZeroDuration();
   return absl::Seconds(progress.budget_seconds());
 }
 
@@ -56,12 +60,14 @@ bool Same(const Range& a, const Range& b) {
 
 std::optional<Verdict> Watch::Inspect(const std::vector<Member>& members) {
   std::vector<Member> heard;
-  longest_step_ = absl::ZeroDuration();
+  heard.reserve(members.size());
+  double longest_seconds = 0;
   for (const Member& member : members) {
     if (!Unheard(*member.task)) heard.push_back(member);
-    longest_step_ = std::max(longest_step_,
-                             absl::Seconds(member.rank->progress().longest_recent_step_seconds()));
+    longest_seconds =
+        std::max(longest_seconds, member.rank->progress().longest_recent_step_seconds());
   }
+  longest_step_ = absl::Seconds(longest_seconds);
   if (stall_ != 0) last_stall_ = {stall_, job_.latest_step, job_.now};
   AttachStacks();
   InspectSaves(members);
@@ -74,12 +80,13 @@ std::optional<Verdict> Watch::Inspect(const std::vector<Member>& members) {
 
 absl::Duration Watch::HangTimeout() const {
   return job_.options.hang_timeout.value_or(
-      job_.resident ? std::max(kLeastHangTimeout, kStepsToAct * longest_step_)
+      job_.resident ? std::max({kLeastHangTimeout, kStepsToAct * longest_step_,
+                                kHeartbeatsToAct * job_.heartbeat_interval})
                     : absl::InfiniteDuration());
 }
 
 bool Watch::Unheard(const Task& task) const {
-  return !task.connection || job_.now - task.heard > 3 * job_.HeartbeatInterval();
+  return !task.connection || job_.now - task.heard > kHeartbeatsToDoubt * job_.heartbeat_interval;
 }
 
 std::optional<Verdict> Watch::InspectSilence(const std::vector<Member>& heard) {
@@ -99,7 +106,7 @@ std::optional<Verdict> Watch::InspectSilence(const std::vector<Member>& heard) {
   Warn(silence_, JudgeSilence(job_, silent));
 
   const absl::Duration idle = std::min(shortest, job_.now - job_.last_progress);
-  if (!replaced.empty() && idle > job_.options.heartbeat_timeout) {
+  if (!replaced.empty() && idle > job_.heartbeat_timeout) {
     return JudgeLoss(job_, replaced, "a new agent waits for its place");
   }
   // With a witness that shows its progress, InspectStall decides.
@@ -148,6 +155,11 @@ std::optional<Verdict> Watch::InspectStall(const std::vector<Member>& heard) {
     return std::nullopt;
   }
 
+  // A report from before the stall would show its ranks to be behind.
+  if (std::any_of(heard.begin(), heard.end(),
+                  [&](const Member& member) { return member.task->heard < job_.last_progress; })) {
+    return std::nullopt;
+  }
   std::vector<Task*> unheard;
   for (Task& task : job_.tasks) {
     if (task.member && Unheard(task)) unheard.push_back(&task);
@@ -186,13 +198,13 @@ void Watch::InspectSpeed(const std::vector<Member>& heard) {
   const auto compute = [](const Member& member) {
     return member.rank->progress().compute_seconds();
   };
-  const auto faster = [&](const Member& a, const Member& b) { return compute(a) < compute(b); };
   if (heard.size() < 2) return;
-  std::vector<Member> sorted = heard;
-  const auto middle = sorted.begin() + static_cast<ptrdiff_t>((sorted.size() - 1) / 2);
-  std::nth_element(sorted.begin(), middle, sorted.end(), faster);
-  const double median = compute(*middle);
-  const Member& slowest = *std::max_element(middle, sorted.end(), faster);
+  std::vector<double> times(heard.size());
+  std::transform(heard.begin(), heard.end(), times.begin(), compute);
+  const Member& slowest = heard[std::max_element(times.begin(), times.end()) - times.begin()];
+  const auto middle = times.begin() + static_cast<ptrdiff_t>((times.size() - 1) / 2);
+  std::nth_element(times.begin(), middle, times.end());
+  const double median = *middle;
 
   // The gap between the two factors keeps a borderline rank from opening warning after warning.
   const double factor = slow_ != 0 ? 1.3 : 2;

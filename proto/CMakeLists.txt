@@ -4,7 +4,8 @@ file(GLOB definitions CONFIGURE_DEPENDS *.proto)
 
 set(messages rank session store status record)
 list(TRANSFORM messages REPLACE "(.+)" "${generated}/proto/\\1.pb.cc")
-set(service ${generated}/proto/health.pb.cc ${generated}/proto/coordinator.pb.cc ${generated}/proto/coordinator.grpc.pb.cc)
+set(service health health.grpc coordinator coordinator.grpc)
+list(TRANSFORM service REPLACE "(.+)" "${generated}/proto/\\1.pb.cc")
 
 set(headers ${messages} ${service})
 list(TRANSFORM headers REPLACE "\\.cc$" ".h")
@@ -13,7 +14,7 @@ add_custom_command(
   COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --cpp_out=${generated} ${definitions}
   COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR} --grpc_out=${generated}
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
-          ${CMAKE_CURRENT_SOURCE_DIR}/coordinator.proto
+          ${CMAKE_CURRENT_SOURCE_DIR}/coordinator.proto ${CMAKE_CURRENT_SOURCE_DIR}/health.proto
   DEPENDS ${definitions})
 
 # The messages stand apart from the service, so that the cores build without gRPC.

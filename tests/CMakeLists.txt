@@ -4,12 +4,19 @@ add_library(test_support STATIC support.cc)
 target_link_libraries(test_support PUBLIC common GTest::gmock GTest::gtest_main)
 target_compile_definitions(test_support PRIVATE TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
+add_library(played_agent STATIC load/played_agent.cc)
+target_link_libraries(played_agent PUBLIC common proto)
+
+add_executable(load_generator
+  load/bare_server.cc load/crowd.cc load/main.cc load/played_crowd.cc load/streams.cc)
+target_link_libraries(load_generator PRIVATE played_agent rpc)
+
 # Everything that builds without gRPC, so that the sanitizers can run it.
 file(GLOB_RECURSE unit_sources CONFIGURE_DEPENDS
-  common/*.cc coordinator/*.cc simulation/*.cc worker/*.cc)
+  cli/*.cc common/*.cc coordinator/*.cc simulation/*.cc worker/*.cc)
 add_executable(unit_tests ${unit_sources})
 target_link_libraries(unit_tests PRIVATE
-  test_support coordinator agent_core keeper rank train SQLite::SQLite3)
+  test_support played_agent cli_json coordinator agent_core keeper rank train SQLite::SQLite3)
 target_precompile_headers(unit_tests PRIVATE support.h)
 # Tests are short, and compiling them is what takes time.
 target_compile_options(unit_tests PRIVATE -O0)
@@ -61,5 +68,5 @@ endforeach()
 set_target_properties(fuzz_spec PROPERTIES EXPORT_COMPILE_COMMANDS ON)
 
 add_custom_target(test_programs DEPENDS
-  programs unit_tests gpu_tests test_rank strict_mount stand_in_cublas stand_in_nccl
+  programs unit_tests gpu_tests test_rank load_generator strict_mount stand_in_cublas stand_in_nccl
   stand_in_cudart12 stand_in_cudart13)

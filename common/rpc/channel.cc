@@ -1,18 +1,24 @@
 #include "common/rpc/channel.h"
 
+#include <absl/synchronization/mutex.h>
 #include <fmt/core.h>
 #include <grpc/support/log.h>
 #include <grpcpp/create_channel.h>
+#include <sys/resource.h>
 
 #include <cstdlib>
 
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/process.h"
+#include "common/status.h"
 
 namespace rollcall {
 
 namespace {
+
+constexpr int kKeepaliveMilliseconds = 5000;
+constexpr int kMostBytesToServer = 16 << 20;
 
 // A refused handshake never becomes a call, so gRPC's log is the only sign of it.
 void TellOfHandshakes(gpr_log_func_args* entry) {
@@ -32,9 +38,35 @@ void TellOfHandshakes(gpr_log_func_args* entry) {
 void ConfigureGrpc(bool serving) {
   // The system's resolver, so that names mean what they mean to Gloo, NCCL and ping.
   setenv("GRPC_DNS_RESOLVER", "native", 0);
+  // Debian's Abseil looks for deadlocks at every lock, which gets slower with each connection.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // Every failure that matters comes back as a status, and is told in our own words.
   if (Variable("GRPC_VERBOSITY").empty())
     gpr_set_log_function(serving ? TellOfHandshakes : [](gpr_log_func_args*) {});
+}
+
+absl::Status MakeRoomForConnections(size_t count) {
+  constexpr size_t kOtherFiles = 32;
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+  getrlimit(RLIMIT_NOFILE, &limit);
+  if (limit.rlim_cur >= count + kOtherFiles) return absl::OkStatus();
+  return Failed(
+      "{} agents need {} open files, and the limit is {}; raise it with 'ulimit -n', or with "
+      "LimitNOFILE under systemd",
+      count, count + kOtherFiles, limit.rlim_cur);
+}
+
+void ConfigureServer(grpc::ServerBuilder& builder) {
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                             kKeepaliveMilliseconds / 2);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  // Agents' messages are small, and a probe of the bandwidth would add a round trip to many.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.SetMaxReceiveMessageSize(kMostBytesToServer);
 }
 
 std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address,
@@ -49,6 +81,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address,
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * kKeepaliveMilliseconds);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetMaxReceiveMessageSize(256 << 20);
   return grpc::CreateCustomChannel(
       "dns:///" + address.ToString(),

@@ -1,8 +1,9 @@
-// How every client reaches the coordinator.
+// The settings of both ends of a connection to the coordinator.
 #pragma once
 
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
+#include <grpcpp/server_builder.h>
 
 #include <memory>
 #include <string>
@@ -14,12 +15,15 @@ namespace rollcall {
 
 inline constexpr const char* kAuthorizationKey = "authorization";
 inline constexpr const char* kBearerPrefix = "Bearer ";
-// Clients ping this often, and the server allows it.
-inline constexpr int kKeepaliveMilliseconds = 5000;
 
 // Sets variables that gRPC reads once. Call it before starting threads, and after copying the
 // environment that children should get.
 void ConfigureGrpc(bool serving = false);
+
+// Raises the limit on open files as far as it may, and fails if that is not enough.
+absl::Status MakeRoomForConnections(size_t count);
+
+void ConfigureServer(grpc::ServerBuilder& builder);
 
 // A connection of its own that ignores proxy variables and looks the name up afresh.
 std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address, const Credentials& credentials);

@@ -164,7 +164,7 @@ class HttpServer : public WebServer {
 
   std::string link() const override { return link_; }
 
-  void Serve(const std::function<v1::JobStatus()>& status) override {
+  void Serve(const StatusSource& status) override {
     std::unique_lock lock(board_->mutex);
     if (!board_->wanted) return;
     lock.unlock();
@@ -182,7 +182,7 @@ class HttpServer : public WebServer {
     stride_ *= 2;
   }
 
-  void Finish(const std::function<v1::JobStatus()>& status) override {
+  void Finish(const StatusSource& status) override {
     std::unique_lock lock(board_->mutex);
     if (!board_->page_asked || Instant::Now() - *board_->page_asked > absl::FromChrono(kPatience))
       return;
@@ -195,10 +195,9 @@ class HttpServer : public WebServer {
   }
 
  private:
-  void Post(v1::JobStatus status) {
-    auto shared = std::make_shared<const v1::JobStatus>(std::move(status));
+  void Post(std::shared_ptr<const v1::JobStatus> status) {
     const std::lock_guard lock(board_->mutex);
-    board_->status.swap(shared);
+    board_->status.swap(status);
     board_->posted = Instant::Now();
     board_->wanted = false;
     board_->changed.notify_all();

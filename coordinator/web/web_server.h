@@ -14,6 +14,8 @@ namespace rollcall::coordinator {
 
 class WebServer {
  public:
+  using StatusSource = std::function<std::shared_ptr<const v1::JobStatus>()>;
+
   // On loopback it needs no credential. Its threads run until the process ends.
   static absl::StatusOr<std::unique_ptr<WebServer>> Start(const HostPort& address,
                                                           const Credentials& credentials);
@@ -22,10 +24,10 @@ class WebServer {
   virtual std::string link() const = 0;
 
   // These are for the core's thread. `status` is called only if a client is waiting for it.
-  virtual void Serve(const std::function<v1::JobStatus()>& status) = 0;
+  virtual void Serve(const StatusSource& status) = 0;
   virtual void Record(const Sample& sample) = 0;
   // Gives a page that is open the time to show how the job ended.
-  virtual void Finish(const std::function<v1::JobStatus()>& status) = 0;
+  virtual void Finish(const StatusSource& status) = 0;
 };
 
 }  // namespace rollcall::coordinator

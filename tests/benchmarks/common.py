@@ -9,8 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
-from harness import BIN, Lab, descendants, ranks_of, wait_for  # noqa: E402
+from harness import BIN, Lab, descendants, ranks_of, wait_for
 
 __all__ = ["BIN", "descendants", "ranks_of", "wait_for"]
 
@@ -30,8 +29,6 @@ BEST_SETTINGS = {
     "NO_GCE_CHECK": "true",
     "TORCHFT_USE_OTEL": "false",
     "RUST_LOG": "error",
-    # Each TCPStore client would otherwise wait for a name server to name ::ffff:127.0.0.1.
-    "RES_OPTIONS": "attempts:0",
 }
 
 

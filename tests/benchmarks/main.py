@@ -3,8 +3,12 @@
 import importlib
 import math
 import sys
+from pathlib import Path
 
-BENCHMARKS = ["training", "recovery", "python"]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
+
+BENCHMARKS = ["training", "recovery", "python", "coordinator", "soak"]
+GROUPS = {"scale": ["coordinator", "soak"]}
 
 
 def describe(row):
@@ -15,9 +19,9 @@ def describe(row):
 
 
 def main():
-    names = sys.argv[1:] or BENCHMARKS
+    names = [name for word in sys.argv[1:] or BENCHMARKS for name in GROUPS.get(word, [word])]
     if not set(names) <= set(BENCHMARKS):
-        sys.exit(f"the benchmarks are: {' '.join(BENCHMARKS)}")
+        sys.exit(f"the benchmarks are: {' '.join(BENCHMARKS)}; scale is the last two")
     met = True
     for name in names:
         for row in importlib.import_module(name).run():

@@ -109,6 +109,8 @@ class Lab:
             "XDG_RUNTIME_DIR": str(path),
             "CUDA_VISIBLE_DEVICES": "",
             "LANG": "C.UTF-8",
+            # PyTorch would otherwise ask a name server for the name of ::ffff:127.0.0.1.
+            "RES_OPTIONS": "attempts:0",
         }
 
     def __enter__(self):

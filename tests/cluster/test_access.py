@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import assert_exact, descendants
+from harness import assert_exact, descendants, wait_for
 from network import Network
 
 SECRET = "correct-horse-battery-staple-0123"
@@ -106,14 +106,21 @@ def test_health_and_reflection_need_no_token(lab):
     lab.run(1, "test_rank")
     lab.training()
 
-    def call(method, request):
+    def call(method, request, stream=False):
         command = ["curl", "--silent", "--http2-prior-knowledge", "--data-binary", "@-"]
         command += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
         frame = b"\0" + len(request).to_bytes(4, "big") + request
         url = f"http://{lab.address}/{method}"
-        return subprocess.check_output([*command, url], input=frame, env=lab.env)[5:]
+        if not stream:
+            return subprocess.check_output([*command, url], input=frame, env=lab.env)[5:]
+        curl = lab.spawn(*command, "--no-buffer", url, stdin=subprocess.PIPE)
+        curl.stdin.write(frame)
+        curl.stdin.close()
+        return wait_for("a message", curl.log.read_bytes)[5:]
 
     assert call("grpc.health.v1.Health/Check", b"") == b"\x08\x01"
+    assert call("grpc.health.v1.Health/Check", b"\x0a\x05other") == b""
+    assert call("grpc.health.v1.Health/Watch", b"", stream=True) == b"\x08\x01"
     for symbol, part in (
         (b"rollcall.v1.Coordinator", b"GetStatus"),
         (b"grpc.health.v1.Health", b"SERVING"),

@@ -4,6 +4,7 @@
 #include "coordinator/key_store.h"
 #include "coordinator/restart_policy.h"
 #include "coordinator/stacks.h"
+#include "coordinator/verdicts.h"
 #include "tests/support.h"
 
 namespace rollcall::coordinator {
@@ -88,6 +89,40 @@ TEST(RestartPolicy, KnowsThatACommandCountsItsStepsAfresh) {
   EXPECT_EQ(delay(v1::Incident::RANK_KILLED, 500), absl::ZeroDuration());
   EXPECT_EQ(delay(v1::Incident::RANK_EXITED, 30), absl::ZeroDuration());
   EXPECT_GT(delay(v1::Incident::RANK_EXITED, 30), absl::ZeroDuration());
+}
+
+TEST(Verdicts, ReplaceARankThatMissedADivergenceWithNoMajority) {
+  v1::Report report;
+  report.add_ranks()->mutable_state()->mutable_failure()->set_kind(v1::Failure::DIVERGED);
+  report.add_ranks()->mutable_state()->set_has_state(true);
+  Task task;
+  task.report.Set(report);
+  const Verdict verdict =
+      JudgeFailures({{&task, &task.report->ranks(0)}, {&task, &task.report->ranks(1)}})
+          .value_or(Verdict(v1::Incident::UNKNOWN, ""));
+  EXPECT_THAT(verdict.incident.culprits(), IsEmpty());
+  ASSERT_THAT(verdict.replace, SizeIs(1));
+  EXPECT_EQ(verdict.replace[0].rank, &task.report->ranks(1));
+}
+
+TEST(History, StopsGrowing) {
+  const TemporaryFolder folder;
+  Journal journal;
+  const auto size_after_faults = [&] {
+    for (const auto history = Must(History::Open(folder.path()));;) {
+      v1::Incident incident;
+      incident.set_summary(std::string(200, 'x'));
+      uint32_t id = 0;
+      for (int i = 0; i < 250; ++i) id = journal.Open(incident);
+      Must(history->Write(v1::RunRecord(), journal.TakeChanges()));
+      if (id % 11'000 == 0) break;
+    }
+    return Contents(folder / "history.sqlite").size();
+  };
+  const size_t full = size_after_faults();
+  EXPECT_LT(size_after_faults(), full + full / 20);
+  EXPECT_THAT(journal.incidents(), SizeIs(Journal::kMaxIncidents));
+  EXPECT_THAT(journal.events(), SizeIs(Journal::kMaxEvents));
 }
 
 TEST(History, RefusesWhatItCannotReadAndLeavesItAlone) {

@@ -25,10 +25,12 @@ v1::Progress ModelRank::Progress() const {
   progress.set_generation(state.generation());
   progress.set_step(step);
   progress.set_budget_seconds(state.has_restore() ? 0 : 30);
-  v1::Collective& collective = *progress.add_collectives();
+  v1::Collectives collectives;
+  v1::Collective& collective = *collectives.add_entries();
   collective.set_number(state.has_restore() ? step + 2 : 1);
   collective.set_kind(state.has_restore() ? "all-reduce" : "communicator set-up");
   collective.set_completed(state.finished());
+  progress.set_collectives(collectives.SerializeAsString());
   return progress;
 }
 

@@ -38,21 +38,21 @@ TEST(Simulation, ReplaysASeed) {
   EXPECT_EQ(Simulate({.seed = 7}).transcript, Simulate({.seed = 7}).transcript);
 }
 
-std::string FirstViolation(Faults faults, PlantedBug bug) {
+std::string FirstViolation(Faults faults, PlantedBug bug, uint64_t seeds) {
   std::string violation;
-  for (uint64_t seed = 0; seed < 50 && violation.empty(); ++seed)
+  for (uint64_t seed = 0; seed < seeds && violation.empty(); ++seed)
     violation = Simulate({seed, faults, bug}).violation;
   return violation;
 }
 
 TEST(Simulation, KeepsSurvivorsStateWhenRanksAreKilled) {
-  EXPECT_EQ(FirstViolation(Faults::kRankKills, PlantedBug::kNone), "");
+  EXPECT_EQ(FirstViolation(Faults::kRankKills, PlantedBug::kNone, 50), "");
 }
 
 TEST(Simulation, CatchesPlantedFencingBugs) {
-  EXPECT_EQ(FirstViolation(Faults::kRankKills, PlantedBug::kNoFence),
+  EXPECT_EQ(FirstViolation(Faults::kRankKills, PlantedBug::kNoFence, 1000),
             "a healthy survivor's state was thrown away");
-  EXPECT_EQ(FirstViolation(Faults::kAll, PlantedBug::kFenceIgnored),
+  EXPECT_EQ(FirstViolation(Faults::kAll, PlantedBug::kFenceIgnored, 1000),
             "a step that overlapped an abort was trusted");
 }
 

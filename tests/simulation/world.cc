@@ -164,7 +164,7 @@ class World {
       if (streams_.contains(stream)) Hang(streams_[stream], stream);
     }
     ended_ = effects.exit_status.has_value();
-    if (ended_ || tick_ + 1 == kFaultTicks + kHealedTicks) result_.status = coordinator_->Status();
+    if (ended_ || tick_ + 1 == kFaultTicks + kHealedTicks) result_.status = *coordinator_->Status();
   }
 
   void RunHost(size_t index) {

@@ -1,0 +1,33 @@
+// The loop of the commands that can keep printing.
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <absl/time/clock.h>
+
+#include <functional>
+#include <optional>
+
+#include "common/clock.h"
+#include "common/say.h"
+#include "common/status.h"
+
+namespace rollcall::cli {
+
+// Calls `show` until it says that there is no more to show, and gives the exit status. Once it has
+// succeeded, it outlasts a coordinator that is being started again.
+inline absl::StatusOr<int> Follow(absl::Duration pause,
+                                  const std::function<absl::StatusOr<bool>()>& show) {
+  constexpr absl::Duration kPatience = absl::Seconds(3);
+  for (std::optional<Instant> answered;; absl::SleepFor(pause)) {
+    const absl::StatusOr<bool> more = show();
+    if (more.ok() && !*more) return kExitDone;
+    if (more.ok()) answered = Instant::Now();
+    if (!answered) return more.status();
+    if (Instant::Now() - *answered > kPatience) {
+      Say("The coordinator has gone: the job has ended, or is without one.", STDERR_FILENO);
+      return kExitDone;
+    }
+  }
+}
+
+}  // namespace rollcall::cli

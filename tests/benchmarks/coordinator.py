@@ -1,0 +1,172 @@
+"""The real coordinator under up to 10,000 played agents, beside bare gRPC, JAX and TCPStore."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from barrier_peers import jax_barrier, tcpstore_barrier
+from load import RANKS, BareJob, PlayedJob
+
+from common import Row, peak_megabytes, scratch, wait_for
+
+LARGEST = 10_000
+# For each size: how many jobs are started, and how often each does a barrier and a regroup.
+TRIALS = {100: (7, 15), 1000: (5, 5), LARGEST: (3, 3)}
+COMMANDS = ["join", "barrier", "regroup"]
+HOLD = 60
+LOST = 1000
+STUCK = 54_321
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def seconds_of(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def exchange_times(agents):
+    """Bare and real jobs take turns, so that drift falls on both."""
+    jobs, repeats = TRIALS[agents]
+    times = {(kind, command): [] for kind in (BareJob, PlayedJob) for command in COMMANDS}
+    for kind in (BareJob, PlayedJob) * jobs:
+        with scratch() as lab:
+            job = kind(lab, agents)
+            for command in ["join", *["barrier", "regroup"] * repeats]:
+                times[kind, command].append(job.time(command))
+    return {key: median(values) for key, values in times.items()}
+
+
+def exchanges():
+    times = {agents: exchange_times(agents) for agents in TRIALS}
+    for command in COMMANDS:
+        for agents, each in times.items():
+            ours, bare = each[PlayedJob, command], each[BareJob, command]
+            detail = f"{1000 * ours:.4g} ms, bare {1000 * bare:.4g} ms"
+            if command == "regroup":
+                detail += f"; {ours / each[BareJob, 'barrier']:.2f} bare barriers"
+            yield Row(f"{command.title()}, {agents} agents, over bare", ours / bare, detail, most=1.5)
+        ours, bare = (
+            times[LARGEST][kind, command] / times[1000][kind, command] / 10
+            for kind in (PlayedJob, BareJob)
+        )
+        what = f"{command.title()}, time per agent at {LARGEST} over that at 1000"
+        yield Row(what, ours, f"bare {bare:.2f}", most=1.5)
+
+
+def hold(job, agents, seconds):
+    """Gives the coordinator's share of a core, and its seconds for each heartbeat."""
+    interval = max(0.5, agents / 2000)
+    time.sleep(interval)
+    before = cpu_seconds(job.server.pid)
+    time.sleep(seconds)
+    share = (cpu_seconds(job.server.pid) - before) / seconds
+    return share, share * interval / agents
+
+
+def views(lab, job):
+    """All are asked once a second at the same moment, for four rounds of heartbeats."""
+    ages = []
+
+    def metrics():
+        ages.append(job.metrics()["oldest_heartbeat_seconds"])
+        return job.get("/metrics")
+
+    asks = {
+        "status": lambda: lab.call("status", check=True).stdout,
+        "the page": lambda: job.get("/page.json"),
+        "/metrics": metrics,
+    }
+    times = {name: [] for name in asks}
+    with ThreadPoolExecutor() as pool:
+        for _ in range(20):
+            pause = pool.submit(time.sleep, 1)
+            for name, seconds in zip(asks, pool.map(seconds_of, asks.values())):
+                times[name].append(seconds)
+            pause.result()
+    for name, ask in asks.items():
+        detail = f"median {median(times[name]):.2f} s, {len(ask()) / 1000:.0f} kB"
+        yield Row(f"Seconds for {name}, the slowest of 20", max(times[name]), detail, most=1)
+    seconds = median(seconds_of(lambda: lab.call("status", "--json", check=True)) for _ in range(5))
+    yield Row("Seconds for status --json, with every rank", seconds, most=1)
+    interval = LARGEST / 2000
+    detail = f"{max(ages):.2f} s, with an interval of {interval:g} s"
+    yield Row("Oldest heartbeat meanwhile, in intervals", max(ages) / interval, detail, most=1.05)
+
+
+def restart(job):
+    def all_back():
+        time.sleep(0.5)
+        return job.metrics()['tasks{state="running"}'] == LARGEST
+
+    job.restart_coordinator()
+    seconds = seconds_of(lambda: wait_for("every agent", all_back))
+    job.time("barrier")
+    metrics = job.metrics()
+    trouble = metrics["generation"] - 1 + metrics["incidents_total"]
+    detail = f"all back in {seconds:.1f} s"
+    yield Row("Regroups and incidents after a coordinator restart", trouble, detail, most=0)
+
+
+def faults(lab, job):
+    def incidents_of(command):
+        known, began = len(lab.status()["incidents"]), time.time()
+        regrouped = job.time(command)
+        found = lab.status()["incidents"][known:]
+        return found, f"told in {found[0]['time'] - began:.1f} s, regrouped in {regrouped:.1f} s"
+
+    found, detail = incidents_of(f"stick {STUCK}")
+    named = [(each["kind"], each["culprit_ranks"]) for each in found] == [("RANK_STUCK", [STUCK])]
+    yield Row(f"The one stuck rank of {LARGEST * RANKS} is named (1 is yes)", named, detail, 1)
+    for command, how in (("mute", "fall silent"), ("lose", "disconnect")):
+        found, detail = incidents_of(f"{command} {LOST}")
+        one = [(each["kind"], len(each["culprits"])) for each in found] == [("TASK_LOST", LOST)]
+        yield Row(f"{LOST} agents that {how} are one incident (1 is yes)", one, detail, 1)
+
+
+def largest_job():
+    with scratch() as lab:
+        job = PlayedJob(lab, 1000)
+        job.time("join")
+        _, small_cost = hold(job, 1000, HOLD / 3)
+    with scratch() as lab:
+        job = PlayedJob(lab, LARGEST, "--min-tasks", LARGEST - 2 * LOST)
+        job.time("join")
+        share, cost = hold(job, LARGEST, HOLD)
+        incidents = job.metrics()["incidents_total"]
+        yield Row(f"Incidents while {LARGEST} agents hold for {HOLD} s", incidents, most=0)
+        yield Row("The coordinator's share of a core meanwhile", share, most=0.5)
+        detail = f"{1e6 * cost:.0f} us, against {1e6 * small_cost:.0f} us"
+        yield Row("CPU per heartbeat, over that at 1000", cost / small_cost, detail, most=1.5)
+        yield from views(lab, job)
+        megabytes = peak_megabytes(job.server.pid)
+        yield from restart(job)
+        yield from faults(lab, job)
+        after = peak_megabytes(job.server.pid)
+        detail = f"{megabytes:.0f} MB before the restart, {after:.0f} MB through the faults"
+        yield Row("The coordinator's peak memory, MB", max(megabytes, after), detail, most=600)
+
+
+def barriers():
+    ranks = 1024
+    with scratch() as lab:
+        job = PlayedJob(lab, ranks // RANKS)
+        job.time("join")
+        ours = median(job.time("barrier") for _ in range(200))
+    for name, peer, least in (("JAX", jax_barrier, 5), ("TCPStore", tcpstore_barrier, None)):
+        seconds = peer(ranks)
+        detail = f"Rollcall {1000 * ours:.1f} ms, {name} {1000 * seconds:.1f} ms"
+        row = Row(f"Barrier of {ranks} ranks, times faster than {name}", seconds / ours, detail)
+        yield row._replace(least=least) if least else row
+
+
+def run():
+    yield from largest_job()
+    yield from exchanges()
+    yield from barriers()

@@ -1,0 +1,37 @@
+"""A real coordinator under played agents. The benchmarks do this with 10,000, and time it."""
+
+import resource
+
+from harness import wait_for
+from load import RANKS, BareJob, PlayedJob
+
+AGENTS = 100
+
+
+def test_a_large_job_is_summed_up_and_outlasts_its_coordinator(lab):
+    job = PlayedJob(lab, AGENTS, "--min-tasks", 1)
+    job.time("join")
+    job.restart_coordinator()
+    wait_for("every agent", lambda: job.metrics()['tasks{state="running"}'] == AGENTS)
+    job.time("barrier")
+    assert lab.status()["generation"] == 1
+    assert len(lab.call("status").stdout.splitlines()) < 30
+    assert f"ranks 0-{AGENTS * RANKS - 1}:" in lab.call("stacks").stdout
+
+    job.time("lose 10")
+    status = lab.training(generation=2, world_size=(AGENTS - 10) * RANKS)
+    (incident,) = [each for each in status["incidents"] if each["interrupted"]]
+    assert (incident["kind"], len(incident["culprits"])) == ("TASK_LOST", 10)
+
+
+def test_the_baseline_answers_each_command(lab):
+    job = BareJob(lab, AGENTS)
+    assert all(job.time(command) > 0 for command in ("join", "regroup", "barrier"))
+
+
+def test_too_low_a_limit_on_open_files_is_named(lab):
+    lab.write_spec(AGENTS)
+    coordinator = lab.start(
+        "coordinator", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    )
+    assert "the limit is 64" in coordinator.ends(1)

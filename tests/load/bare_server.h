@@ -1,0 +1,13 @@
+// The least that a gRPC server can do for a join, a barrier and a regroup, as a baseline. It has
+// the coordinator's transport settings, and reads nothing in a message but its kind.
+#pragma once
+
+#include <absl/status/status.h>
+#include <absl/time/time.h>
+
+namespace rollcall::load {
+
+// Answers every stream once all have sent a report, and at once when one sends anything else.
+absl::Status ServeBare(size_t streams, int port, absl::Duration lifetime);
+
+}  // namespace rollcall::load

@@ -1,0 +1,179 @@
+#include "tests/load/played_agent.h"
+
+#include <algorithm>
+#include <csignal>
+
+#include "common/status.h"
+
+namespace rollcall::load {
+namespace {
+
+// A full ring, as the reference job's ranks report it: two steps of two collectives.
+constexpr int kRingSize = 4;
+constexpr int kCollectivesInStep = 2;
+
+// Ranks are seen inside the step's all-reduce, unless they are stuck before it.
+const std::string& RingAt(uint64_t step, bool stuck) {
+  static std::pair<uint64_t, bool> made_for;
+  static std::string bytes;
+  if (std::exchange(made_for, {step, stuck}) == std::pair(step, stuck)) return bytes;
+  v1::Collectives ring;
+  for (int i = 0; i < kRingSize - (stuck ? 1 : 0); ++i) {
+    v1::Collective& collective = *ring.add_entries();
+    collective.set_number(kCollectivesInStep * step + i);
+    collective.set_kind(i % kCollectivesInStep == 0 ? "commit" : "all-reduce");
+    collective.set_shape(i % kCollectivesInStep == 0 ? "" : "2770634 float32, sum");
+    collective.set_completed(i + 1 < kRingSize);
+  }
+  return bytes = ring.SerializeAsString();
+}
+
+std::string NcclIdFor(const v1::Generation& generation) {
+  return fmt::format("{:0128}", generation.id());
+}
+
+}  // namespace
+
+PlayedAgent::PlayedAgent(uint32_t index, uint32_t ranks, const Training& training, Send send)
+    : index_(index), training_(training), send_(std::move(send)) {
+  report().set_resident(true);
+  for (uint32_t i = 0; i < ranks; ++i) report().add_ranks();
+}
+
+void PlayedAgent::OnDisconnected() { directive_.set_sequence(0); }
+
+void PlayedAgent::OnMessage(const v1::CoordinatorMessage& message) {
+  if (message.has_directive()) OnDirective(message.directive());
+  const v1::StoreReply& reply = message.reply();
+  if (reply.generation() != generation() || !message.has_reply() || !reply.error().empty()) return;
+  INVARIANT(assignment_.first_rank() == 0 ||
+            reply.nccl_id().id() == NcclIdFor(assignment_.generation()));
+  restored_ = generation();
+  for (v1::RankReport& rank : *report().mutable_ranks()) {
+    rank.mutable_state()->set_has_state(true);
+    rank.mutable_state()->mutable_restore()->set_source(v1::Restore::REPLICA);
+    rank.mutable_state()->mutable_restore()->set_step(training_.step);
+  }
+  Report(true);
+}
+
+void PlayedAgent::OnDirective(const v1::Directive& directive) {
+  bool changed = directive.order() != directive_.order() && directive.order() != v1::ORDER_RUN;
+  const bool stacks_asked = directive.stack_request() > directive_.stack_request();
+  directive_ = directive;
+  if (directive.has_assignment()) assignment_ = directive.assignment();
+  for (v1::RankReport& rank : *report().mutable_ranks()) {
+    if (rank.launch() == 0 || rank.has_exit()) continue;
+    if (directive.order() == v1::ORDER_FENCE) rank.mutable_state()->set_fenced(true);
+    if (std::count(directive.kill().begin(), directive.kill().end(), rank.launch()) > 0) {
+      rank.mutable_exit()->set_asked(changed = true);
+    } else if (stacks_asked) {
+      v1::AgentMessage answer;
+      answer.mutable_stack()->set_rank(rank.rank());
+      answer.mutable_stack()->set_text(rank.rank() == training_.stuck_rank
+                                           ? "load_batch at train.py:29\n"
+                                           : "all_reduce at train.py:41\n");
+      send_(answer, false);
+    }
+  }
+  if (changed) Report(true);
+}
+
+void PlayedAgent::Speak() {
+  if (admitted()) return Report(false);
+  v1::AgentMessage message;
+  v1::Hello& hello = *message.mutable_hello();
+  hello.set_job("default");
+  hello.set_task(fmt::format("worker:{}", index_));
+  hello.set_incarnation(index_ + 1);
+  hello.set_host(fmt::format("played-{}", index_));
+  hello.set_pid(1000);
+  hello.set_rank_count(report().ranks_size());
+  *hello.mutable_assignment() = assignment_;
+  *hello.mutable_report() = report();
+  hello.mutable_report()->set_directive(0);
+  send_(message, false);
+}
+
+void PlayedAgent::Launch(v1::RankReport& rank) {
+  rank.Clear();
+  rank.set_launch(++launches_);
+  rank.set_pid(static_cast<int>(1000 + launches_));
+  v1::Progress& progress = *rank.mutable_progress();
+  progress.set_phase("training");
+  progress.set_loss(0.4);
+  progress.set_samples_per_second(640);
+  progress.set_compute_seconds(0.08);
+  progress.set_step_seconds(0.1);
+  progress.set_longest_recent_step_seconds(0.12);
+}
+
+void PlayedAgent::Restore() {
+  taken_up_ = generation();
+  *report().mutable_generation() = assignment_.generation();
+  for (int i = 0; i < report().ranks_size(); ++i) {
+    v1::RankReport& rank = *report().mutable_ranks(i);
+    if (rank.launch() == 0 || rank.has_exit()) Launch(rank);
+    rank.set_generation(generation());
+    rank.set_rank(assignment_.first_rank() + i);
+    rank.mutable_progress()->set_generation(generation());
+    rank.mutable_state()->Clear();
+    rank.mutable_state()->set_generation(generation());
+    rank.mutable_state()->set_device(fmt::format("cuda:{}", i));
+  }
+  Report(true);
+
+  v1::AgentMessage message;
+  v1::StoreRequest& request = *message.mutable_request();
+  request.set_generation(generation());
+  request.set_generation_id(assignment_.generation().id());
+  request.set_rank(assignment_.first_rank());
+  if (assignment_.first_rank() == 0) {
+    request.mutable_publish_nccl_id()->mutable_unique_id()->set_id(
+        NcclIdFor(assignment_.generation()));
+  } else {
+    request.mutable_fetch_nccl_id();
+  }
+  send_(message, true);
+}
+
+void PlayedAgent::EnterBarrier() {
+  for (v1::RankReport& rank : *report().mutable_ranks())
+    rank.mutable_state()->set_barriers_entered(directive_.barriers_passed() + 1);
+  Report(true);
+}
+
+void PlayedAgent::KillRanks(int count) {
+  for (int i = 0; i < count; ++i) report().mutable_ranks(i)->mutable_exit()->set_signal(SIGKILL);
+  Report(true);
+}
+
+void PlayedAgent::LosePeer() {
+  for (v1::RankReport& rank : *report().mutable_ranks())
+    rank.mutable_state()->mutable_failure()->set_message("all-reduce failed: a peer has gone");
+  Report(true);
+}
+
+void PlayedAgent::ShowProgress(v1::RankReport& rank) const {
+  v1::Progress& progress = *rank.mutable_progress();
+  if (progress.step() == training_.step) return;
+  progress.set_version(training_.step);
+  progress.set_step(training_.step);
+  progress.set_agreed_step(training_.step);
+  progress.set_collectives(RingAt(training_.step, rank.rank() == training_.stuck_rank));
+}
+
+void PlayedAgent::Report(bool urgent) {
+  v1::Report& own = report();
+  own.set_sequence(own.sequence() + 1);
+  own.set_revision(own.revision() + (urgent ? 1 : 0));
+  own.set_directive(directive_.sequence());
+  own.set_order(directive_.order());
+  own.set_barriers_passed(assigned() ? 0 : directive_.barriers_passed());
+  for (v1::RankReport& rank : *own.mutable_ranks()) {
+    if (rank.launch() != 0) ShowProgress(rank);
+  }
+  if (admitted()) send_(message_, urgent);
+}
+
+}  // namespace rollcall::load
