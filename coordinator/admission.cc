@@ -117,7 +117,7 @@ v1::Refusal Admission::Refuse(const v1::Hello& hello, v1::Refusal::Code code,
     job_.journal.NoteOfTask(v1::Event::WARNING, "refused",
                             fmt::format("turned away {:.100} (pid {} on {:.100}): {:.2000}",
                                         hello.task(), hello.pid(), hello.host(), why),
-                            "turned away");
+                            "turned away as " + v1::Refusal::Code_Name(code));
   }
   v1::Refusal refusal;
   refusal.set_code(code);

@@ -228,7 +228,8 @@ void Core::KeepRecord() {
   const std::string summary = record.SerializeAsString();
   if (std::exchange(recorded_, summary) == summary) return;
   record.set_furthest_step(job_.furthest_step);
-  if (job_.outcome) *record.mutable_last_status() = Abridged(*Status());
+  if (job_.outcome)
+    *record.mutable_last_status() = Abridged(ViewStatus(job_, watch_.HangTimeout()));
   effects_.record = std::move(record);
 }
 

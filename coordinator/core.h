@@ -40,7 +40,8 @@ class Core {
   // Sets the time of the calls that follow.
   void SetTime(Time now);
 
-  // These take no longer in a large job than in a small one, and leave the decisions to Advance.
+  // On average these take no longer in a large job than in a small one. They leave the decisions to
+  // Advance.
   void OnMessage(ConnectionId from, const v1::AgentMessage& message);
   void OnDisconnected(ConnectionId connection);
   void OnSignal(int signal);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "common/heartbeats.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -128,10 +129,11 @@ void Ending::End(v1::JobState state, int exit_status, const std::string& summary
 std::optional<int> Ending::ExitStatus() {
   if (job_.outcome) {
     const absl::Duration since = job_.now - job_.stage_since;
+    const absl::Duration linger = kLinger + 2 * RedialSpread(job_.heartbeat_interval);
     const bool all_told = std::all_of(job_.tasks.begin(), job_.tasks.end(), [&](const Task& task) {
       if (task.report->order() == v1::ORDER_EXIT) return true;
       const bool expected = task.member || job_.adoption;
-      return !task.connection && (!expected || since > kLinger);
+      return !task.connection && (!expected || since > linger);
     });
     if ((all_told && job_.now >= followed_until_) || since > job_.heartbeat_timeout) {
       return job_.outcome->exit_status();

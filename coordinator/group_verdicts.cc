@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
 
 #include "common/text.h"
 #include "coordinator/stall_verdicts.h"
@@ -15,11 +16,6 @@ namespace {
 struct Wait {
   const v1::Pending* collective;
   std::vector<Member> members;
-
-  bool Needs(const Member& member) const {
-    const auto& ranks = collective->ranks();
-    return ranks.empty() || std::count(ranks.begin(), ranks.end(), member.rank->rank()) > 0;
-  }
 
   std::string Name() const {
     return fmt::format(
@@ -44,6 +40,31 @@ std::vector<Wait> FindWaits(const std::vector<Member>& members) {
   for (auto& [key, wait] : waits) found.push_back(std::move(wait));
   return found;
 }
+
+// For each rank, the first wait whose group it belongs to.
+class WaitIndex {
+ public:
+  explicit WaitIndex(const std::vector<Wait>& waits) {
+    for (const Wait& wait : waits) {
+      // A group that is too large to list is taken to have every rank.
+      if (wait.collective->ranks().empty()) {
+        for_all_ = &wait;
+        return;
+      }
+      for (const uint32_t rank : wait.collective->ranks()) by_rank_.try_emplace(rank, &wait);
+    }
+  }
+
+  // Null if there is none.
+  const Wait* Needing(const Member& member) const {
+    const auto found = by_rank_.find(member.rank->rank());
+    return found == by_rank_.end() ? for_all_ : found->second;
+  }
+
+ private:
+  std::unordered_map<uint32_t, const Wait*> by_rank_;
+  const Wait* for_all_ = nullptr;
+};
 
 std::vector<std::string> Accounts(const std::vector<Wait>& waits) {
   std::vector<std::string> lines;
@@ -99,16 +120,16 @@ std::optional<Verdict> JudgeProcessGroups(const std::vector<Member>& members,
   std::vector<Member> absent;
   const Wait* missed = nullptr;
   size_t waiting = 0;
+  const WaitIndex index(waits);
   for (const Member& member : members) {
     if (!PendingOf(member).empty()) {
       ++waiting;
       continue;
     }
-    const auto wait = std::find_if(waits.begin(), waits.end(),
-                                   [&](const Wait& each) { return each.Needs(member); });
-    if (wait == waits.end()) continue;
+    const Wait* wait = index.Needing(member);
+    if (wait == nullptr) continue;
     absent.push_back(member);
-    if (missed == nullptr) missed = &*wait;
+    if (missed == nullptr) missed = wait;
   }
   Verdict verdict =
       missed == nullptr

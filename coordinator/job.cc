@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/heartbeats.h"
 #include "common/status.h"
 
 namespace rollcall::coordinator {
@@ -22,7 +23,7 @@ absl::Duration HeartbeatTimeout(const Options& options) {
 
 absl::Duration HeartbeatInterval(const Options& options) {
   const absl::Duration timeout = HeartbeatTimeout(options);
-  return std::clamp(IntervalForSize(options), std::min(absl::Milliseconds(500), timeout / 10),
+  return std::clamp(IntervalForSize(options), std::min(kUsualHeartbeatInterval, timeout / 10),
                     timeout / kLeastHeartbeatsInTimeout);
 }
 

@@ -51,7 +51,7 @@ struct Task {
   bool Available() const { return connection && !drained && !leaving; }
 };
 
-// A rank of the current generation. It is valid until its task's next report.
+// A rank of the current generation. It is valid until its task's next report, or its eviction.
 struct Member {
   Task* task;
   const v1::RankReport* rank;

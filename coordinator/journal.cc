@@ -18,31 +18,28 @@ void Journal::SetTime(double unix_seconds) {
   time_ = unix_seconds;
   for (auto next = bursts_.begin(); next != bursts_.end();) {
     const bool over = std::abs(time_ - next->second.since) > kBurstSeconds;
-    if (over) NoteRest(next->second);
+    if (over) NoteRest(next->first, next->second);
     next = over ? bursts_.erase(next) : std::next(next);
   }
 }
 
 void Journal::Note(v1::Event::Level level, const std::string& kind, const std::string& message) {
-  for (auto& entry : bursts_) NoteRest(entry.second);
+  for (auto& [deed, burst] : bursts_) NoteRest(deed, burst);
   Append(level, kind, message);
 }
 
 void Journal::NoteOfTask(v1::Event::Level level, const std::string& kind,
-                         const std::string& message, const char* deed) {
-  Burst& burst = bursts_.try_emplace(kind, Burst{.since = time_}).first->second;
+                         const std::string& message, const std::string& deed) {
+  Burst& burst =
+      bursts_.try_emplace(deed, Burst{.since = time_, .level = level, .kind = kind}).first->second;
   if (burst.noted++ < kMostNotedInBurst) return Append(level, kind, message);
-  if (burst.counted++ > 0) return;
-  burst.rest.set_level(level);
-  burst.rest.set_kind(kind);
-  burst.rest.set_message(deed);
+  ++burst.counted;
 }
 
-void Journal::NoteRest(Burst& burst) {
+void Journal::NoteRest(const std::string& deed, Burst& burst) {
   if (burst.counted == 0) return;
-  Append(burst.rest.level(), burst.rest.kind(),
-         fmt::format("and {} {}", Count(std::exchange(burst.counted, 0), "more task"),
-                     burst.rest.message()));
+  Append(burst.level, burst.kind,
+         fmt::format("and {} {}", Count(std::exchange(burst.counted, 0), "more task"), deed));
 }
 
 void Journal::Append(v1::Event::Level level, const std::string& kind, const std::string& message) {

@@ -32,7 +32,7 @@ class Journal {
   // For what every task of a large job may do at once. Of a burst, the first few are noted and the
   // rest are counted, as "and 9968 more tasks <deed>".
   void NoteOfTask(v1::Event::Level level, const std::string& kind, const std::string& message,
-                  const char* deed);
+                  const std::string& deed);
 
   // Records and announces an incident. With `replacing`, it takes the place of that earlier
   // account of the same fault. Returns its id.
@@ -58,16 +58,16 @@ class Journal {
   struct Burst {
     double since = 0;
     size_t noted = 0;
-    // Its message is the deed.
-    v1::Event rest;
     size_t counted = 0;
+    v1::Event::Level level = v1::Event::INFO;
+    std::string kind;
   };
 
   void Append(v1::Event::Level level, const std::string& kind, const std::string& message);
-  void NoteRest(Burst& burst);
+  void NoteRest(const std::string& deed, Burst& burst);
 
   double time_ = 0;
-  // By kind.
+  // By deed.
   std::map<std::string, Burst> bursts_;
   std::deque<v1::Event> events_;
   // Ids rise by one.

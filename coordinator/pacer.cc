@@ -5,7 +5,7 @@
 namespace rollcall::coordinator {
 namespace {
 
-// Some twenty times what a look costs.
+// Many times what a look at a healthy job costs.
 constexpr absl::Duration kGapPerRank = absl::Microseconds(6);
 
 }  // namespace

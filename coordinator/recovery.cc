@@ -14,7 +14,7 @@ namespace {
 // What an agent gives a command between SIGTERM and SIGKILL.
 constexpr absl::Duration kTerminationGrace = absl::Seconds(5);
 
-// Further ranks that end alike in one fault are only counted.
+// Further ranks that end alike in one fault are not listed.
 constexpr int kMostCulpritRanks = 8192;
 constexpr int kMostExitsTold = 3;
 

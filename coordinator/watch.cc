@@ -168,6 +168,9 @@ std::optional<Verdict> Watch::InspectStall(const std::vector<Member>& heard) {
     return IsWaiting(member) || member.Done();
   });
   if (!unheard.empty() && all_wait) {
+    // They may not have found the new coordinator yet.
+    if (job_.adoption && job_.now - job_.adoption->since < job_.heartbeat_timeout)
+      return std::nullopt;
     if (stalled < std::max(HangTimeout(), GroupBudget(job_.Members()))) return std::nullopt;
     return JudgeLoss(job_, unheard, fmt::format("its peers have waited {}", Describe(stalled)));
   }
@@ -215,7 +218,8 @@ void Watch::InspectSpeed(const std::vector<Member>& heard) {
   } else if (slow_rank_ != slowest.rank->rank()) {
     slow_rank_ = slowest.rank->rank();
     slow_since_ = job_.now;
-  } else if (job_.last_progress - slow_since_ > kSlowToWarn) {
+  } else if (job_.last_progress - slow_since_ >
+             std::max(kSlowToWarn, kHeartbeatsToDoubt * job_.heartbeat_interval)) {
     Warn(slow_, JudgeSlow(slowest, median));
   }
 }

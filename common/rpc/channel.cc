@@ -17,7 +17,10 @@ namespace rollcall {
 
 namespace {
 
-constexpr int kKeepaliveMilliseconds = 5000;
+// A dead host is found sooner than by a ping: gRPC makes the ping's timeout that of TCP, which a
+// heartbeat then runs into. Pings are for a proxy in between, and cost as much as heartbeats.
+constexpr int kPingMilliseconds = 60'000;
+constexpr int kPingTimeoutMilliseconds = 10'000;
 constexpr int kMostBytesToServer = 16 << 20;
 
 // A refused handshake never becomes a call, so gRPC's log is the only sign of it.
@@ -62,7 +65,7 @@ absl::Status MakeRoomForConnections(size_t count) {
 void ConfigureServer(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
-                             kKeepaliveMilliseconds / 2);
+                             kPingMilliseconds / 2);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   // Agents' messages are small, and a probe of the bandwidth would add a round trip to many.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
@@ -78,8 +81,8 @@ std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address,
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   // Despite its name, this is how long one attempt to connect may take.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * kKeepaliveMilliseconds);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMilliseconds);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetMaxReceiveMessageSize(256 << 20);

@@ -1,9 +1,9 @@
 """The real coordinator under up to 10,000 played agents, beside bare gRPC, JAX and TCPStore."""
 
-import os
+import ctypes
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import median
 
 from barrier_peers import jax_barrier, tcpstore_barrier
@@ -16,13 +16,15 @@ LARGEST = 10_000
 TRIALS = {100: (7, 15), 1000: (5, 5), LARGEST: (3, 3)}
 COMMANDS = ["join", "barrier", "regroup"]
 HOLD = 60
+ASKS = 20
 LOST = 1000
 STUCK = 54_321
 
 
 def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)
 
 
 def seconds_of(action):
@@ -34,12 +36,14 @@ def seconds_of(action):
 def exchange_times(agents):
     """Bare and real jobs take turns, so that drift falls on both."""
     jobs, repeats = TRIALS[agents]
-    times = {(kind, command): [] for kind in (BareJob, PlayedJob) for command in COMMANDS}
+    times = defaultdict(list)
     for kind in (BareJob, PlayedJob) * jobs:
         with scratch() as lab:
             job = kind(lab, agents)
             for command in ["join", *["barrier", "regroup"] * repeats]:
+                before = cpu_seconds(job.server.pid)
                 times[kind, command].append(job.time(command))
+                times[kind, f"{command} CPU"].append(cpu_seconds(job.server.pid) - before)
     return {key: median(values) for key, values in times.items()}
 
 
@@ -49,9 +53,14 @@ def exchanges():
         for agents, each in times.items():
             ours, bare = each[PlayedJob, command], each[BareJob, command]
             detail = f"{1000 * ours:.4g} ms, bare {1000 * bare:.4g} ms"
+            if command == "barrier":
+                cpu = each[PlayedJob, "barrier CPU"] / each[BareJob, "barrier CPU"]
+                detail += f"; {cpu:.2f} times the server's CPU"
             if command == "regroup":
                 detail += f"; {ours / each[BareJob, 'barrier']:.2f} bare barriers"
-            yield Row(f"{command.title()}, {agents} agents, over bare", ours / bare, detail, most=1.5)
+            yield Row(
+                f"{command.title()}, {agents} agents, over bare", ours / bare, detail, most=1.5
+            )
         ours, bare = (
             times[LARGEST][kind, command] / times[1000][kind, command] / 10
             for kind in (PlayedJob, BareJob)
@@ -60,44 +69,43 @@ def exchanges():
         yield Row(what, ours, f"bare {bare:.2f}", most=1.5)
 
 
+def heartbeat_interval(agents):
+    return max(0.5, agents / 2000)
+
+
 def hold(job, agents, seconds):
-    """Gives the coordinator's share of a core, and its seconds for each heartbeat."""
-    interval = max(0.5, agents / 2000)
-    time.sleep(interval)
+    """Gives the coordinator's share of a core, and all its CPU time over the heartbeats due."""
+    time.sleep(heartbeat_interval(agents))
     before = cpu_seconds(job.server.pid)
     time.sleep(seconds)
     share = (cpu_seconds(job.server.pid) - before) / seconds
-    return share, share * interval / agents
+    return share, share * heartbeat_interval(agents) / agents
 
 
 def views(lab, job):
-    """All are asked once a second at the same moment, for four rounds of heartbeats."""
-    ages = []
-
-    def metrics():
-        ages.append(job.metrics()["oldest_heartbeat_seconds"])
-        return job.get("/metrics")
-
+    """All are asked at the same moment, once a second."""
     asks = {
         "status": lambda: lab.call("status", check=True).stdout,
+        "status --json": lambda: lab.call("status", "--json", check=True).stdout,
         "the page": lambda: job.get("/page.json"),
-        "/metrics": metrics,
+        "/metrics": lambda: job.get("/metrics"),
     }
     times = {name: [] for name in asks}
+    calm = job.time("probe 10")
+    job.tell(f"probe {ASKS}")
     with ThreadPoolExecutor() as pool:
-        for _ in range(20):
+        for _ in range(ASKS):
             pause = pool.submit(time.sleep, 1)
             for name, seconds in zip(asks, pool.map(seconds_of, asks.values())):
                 times[name].append(seconds)
             pause.result()
+    wait = job.seconds()
     for name, ask in asks.items():
         detail = f"median {median(times[name]):.2f} s, {len(ask()) / 1000:.0f} kB"
-        yield Row(f"Seconds for {name}, the slowest of 20", max(times[name]), detail, most=1)
-    seconds = median(seconds_of(lambda: lab.call("status", "--json", check=True)) for _ in range(5))
-    yield Row("Seconds for status --json, with every rank", seconds, most=1)
-    interval = LARGEST / 2000
-    detail = f"{max(ages):.2f} s, with an interval of {interval:g} s"
-    yield Row("Oldest heartbeat meanwhile, in intervals", max(ages) / interval, detail, most=1.05)
+        yield Row(f"Seconds for {name}, the slowest of {ASKS}", max(times[name]), detail, most=1)
+    detail = f"{1000 * wait:.0f} ms, against {1000 * calm:.0f} ms with nobody asking"
+    share = wait / heartbeat_interval(LARGEST)
+    yield Row("An agent's longest wait meanwhile, in heartbeat intervals", share, detail, most=0.1)
 
 
 def restart(job):

@@ -22,6 +22,7 @@ Usage Describe() {
               "  join      connect, until every agent has an assignment\n"
               "  barrier   enter a coordinator barrier, until every agent has passed it\n"
               "  regroup   kill a rank, until every agent has a new assignment\n"
+              "  probe S   the longest that an agent's message waits for its answer, in S seconds\n"
               "  stick R   rank R enters no more collectives, until the regroup\n"
               "  lose N    the last N agents disconnect and their peers fail, until the regroup\n"
               "  mute N    the last N agents fall silent and their peers wait, until the regroup",

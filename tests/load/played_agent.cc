@@ -46,6 +46,7 @@ void PlayedAgent::OnMessage(const v1::CoordinatorMessage& message) {
   if (message.has_directive()) OnDirective(message.directive());
   const v1::StoreReply& reply = message.reply();
   if (reply.generation() != generation() || !message.has_reply() || !reply.error().empty()) return;
+  if (std::exchange(probing_, false)) return;
   INVARIANT(assignment_.first_rank() == 0 ||
             reply.nccl_id().id() == NcclIdFor(assignment_.generation()));
   restored_ = generation();
@@ -89,6 +90,11 @@ void PlayedAgent::Speak() {
   hello.set_host(fmt::format("played-{}", index_));
   hello.set_pid(1000);
   hello.set_rank_count(report().ranks_size());
+  for (int i = 0; i < report().ranks_size() && generation() == 0; ++i) {
+    v1::Machine& machine = *hello.mutable_machine();
+    machine.add_rank_gpus(fmt::format("GPU-{:024}-{:011}", index_, i));
+    machine.set_nccl_version("2.28.9");
+  }
   *hello.mutable_assignment() = assignment_;
   *hello.mutable_report() = report();
   hello.mutable_report()->set_directive(0);
@@ -119,22 +125,31 @@ void PlayedAgent::Restore() {
     rank.mutable_progress()->set_generation(generation());
     rank.mutable_state()->Clear();
     rank.mutable_state()->set_generation(generation());
-    rank.mutable_state()->set_device(fmt::format("cuda:{}", i));
+    rank.mutable_state()->set_device(fmt::format("cuda:{} (NVIDIA H100 80GB HBM3)", i));
   }
   Report(true);
 
+  v1::AgentMessage message = FetchNcclId();
+  if (assignment_.first_rank() == 0) {
+    message.mutable_request()->mutable_publish_nccl_id()->mutable_unique_id()->set_id(
+        NcclIdFor(assignment_.generation()));
+  }
+  send_(message, true);
+}
+
+v1::AgentMessage PlayedAgent::FetchNcclId() const {
   v1::AgentMessage message;
   v1::StoreRequest& request = *message.mutable_request();
   request.set_generation(generation());
   request.set_generation_id(assignment_.generation().id());
   request.set_rank(assignment_.first_rank());
-  if (assignment_.first_rank() == 0) {
-    request.mutable_publish_nccl_id()->mutable_unique_id()->set_id(
-        NcclIdFor(assignment_.generation()));
-  } else {
-    request.mutable_fetch_nccl_id();
-  }
-  send_(message, true);
+  request.mutable_fetch_nccl_id();
+  return message;
+}
+
+void PlayedAgent::Probe() {
+  probing_ = true;
+  send_(FetchNcclId(), true);
 }
 
 void PlayedAgent::EnterBarrier() {

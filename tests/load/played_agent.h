@@ -1,5 +1,5 @@
-// An agent and its resident ranks, as the coordinator sees them: the same messages as the real
-// agent's, of the same size, at little cost. It has no socket or clock.
+// An agent and its resident GPU ranks as the coordinator sees them, at little cost: the real
+// protocol, with reports of the real size. Its ranks obey at once. It has no socket or clock.
 #pragma once
 
 #include <functional>
@@ -32,6 +32,8 @@ class PlayedAgent {
   // Takes up the generation that it was given: reports it, fetches its NCCL id and then reports
   // that its ranks have their state.
   void Restore();
+  // Asks for a value that the coordinator has, and so answers as soon as it reads the request.
+  void Probe();
   void EnterBarrier();
   void KillRanks(int count);
   // Its ranks' collectives fail, as when a peer has gone.
@@ -42,10 +44,12 @@ class PlayedAgent {
   uint32_t generation() const { return assignment_.generation().number(); }
   // It was given a generation, and Restore has not been called.
   bool assigned() const { return generation() != taken_up_; }
+  bool probing() const { return probing_; }
   bool restored() const { return generation() != 0 && restored_ == generation(); }
 
  private:
   void OnDirective(const v1::Directive& directive);
+  v1::AgentMessage FetchNcclId() const;
   void Launch(v1::RankReport& rank);
   void ShowProgress(v1::RankReport& rank) const;
   void Report(bool urgent);
@@ -57,6 +61,7 @@ class PlayedAgent {
   v1::AgentMessage message_;
   v1::Directive directive_;
   v1::Assignment assignment_;
+  bool probing_ = false;
   uint32_t launches_ = 0;
   // Generation numbers.
   uint32_t taken_up_ = 0;

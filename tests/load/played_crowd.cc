@@ -9,6 +9,7 @@ namespace rollcall::load {
 namespace {
 
 constexpr absl::Duration kStepTime = absl::Milliseconds(100);
+constexpr absl::Duration kProbePause = absl::Milliseconds(5);
 constexpr absl::Duration kHelloPause = absl::Seconds(1);
 
 class PlayedCrowd : public Crowd {
@@ -26,6 +27,7 @@ class PlayedCrowd : public Crowd {
   absl::StatusOr<absl::Duration> Obey(const std::string& command, size_t number) override {
     if (command == "join") return Regroup([&](size_t i) { streams().Open(i); });
     if (command == "barrier") return Barrier();
+    if (command == "probe") return LongestWait(absl::Seconds(number));
     if (command == "regroup") {
       return Regroup([&](size_t i) {
         if (i == 0) hosts_[i].agent.KillRanks(1);
@@ -66,6 +68,18 @@ class PlayedCrowd : public Crowd {
     // After this the coordinator has nothing left to read.
     RETURN_IF_ERROR(Barrier().status());
     return took;
+  }
+
+  absl::StatusOr<absl::Duration> LongestWait(absl::Duration time) {
+    absl::Duration longest;
+    for (const Instant start = Instant::Now(); Instant::Now() - start < time;) {
+      const Instant asked = Instant::Now();
+      hosts_[0].agent.Probe();
+      RETURN_IF_ERROR(RunUntil([&] { return !hosts_[0].agent.probing(); }));
+      longest = std::max(longest, Instant::Now() - asked);
+      RETURN_IF_ERROR(RunUntil([&] { return Instant::Now() - asked > kProbePause; }));
+    }
+    return longest;
   }
 
   absl::StatusOr<absl::Duration> Barrier() {

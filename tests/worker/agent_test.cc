@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "tests/support.h"
 #include "worker/agent/core.h"
 
@@ -72,6 +74,32 @@ TEST_F(AgentOfEight, AnswersAFenceOnce) {
   ASSERT_THAT(sent_, SizeIs(1));
   EXPECT_EQ(sent_[0].report().order(), v1::ORDER_FENCE);
   EXPECT_TRUE(sent_[0].report().ranks(kRanks - 1).state().fenced());
+}
+
+TEST_F(AgentOfEight, AnswersAFenceWithoutWaitingForADoomedRankToDie) {
+  directive_.add_kill(kRanks);
+  Order(v1::ORDER_FENCE);
+  state_.mutable_state()->set_fenced(true);
+  for (uint32_t launch = 1; launch < kRanks; ++launch) RankSays(launch, state_);
+  EXPECT_THAT(sent_, SizeIs(1));
+}
+
+TEST_F(AgentOfEight, AsksToLeaveAndNotToStopWhileItWaitsItsTurnToRedial) {
+  directive_.set_elastic(true);
+  directive_.set_heartbeat_seconds(5);
+  directive_.set_stop_timeout_seconds(30);
+  Order(v1::ORDER_RUN);
+  core_.OnDisconnected("the connection broke");
+  core_.OnSignal({SIGTERM});
+  for (int tick = 0; tick < 100; ++tick) {
+    core_.SetTime(Instant() + tick * absl::Milliseconds(100));
+    Advance();
+  }
+  core_.OnConnected();
+  Advance();
+  ASSERT_THAT(sent_, SizeIs(1));
+  EXPECT_TRUE(sent_[0].hello().report().leaving());
+  EXPECT_FALSE(sent_[0].hello().report().has_stop());
 }
 
 TEST_F(AgentOfEight, ReportsAFailureAtOnceAndOnlyTheFirst) {

@@ -82,9 +82,11 @@ void Core::OnDirective(const v1::Directive& directive) {
     effects_.emplace_back(Say{
         LogLevel::kInfo, fmt::format("joined job '{}' at {}", options_.job, options_.coordinator)});
   }
-  // Ranks that have yet to stop committing answer a fence by doing so.
-  const bool ranks_will_answer = directive.order() == v1::ORDER_FENCE && ranks_.AwaitFence();
-  if (directive.order() != directive_.order() && !ranks_will_answer) ranks_.Touch();
+  const bool fence = directive.order() == v1::ORDER_FENCE;
+  if (directive.order() != directive_.order()) {
+    fence_unanswered_ = fence;
+    if (!fence) ranks_.Touch();
+  }
   for (const Slot& slot : ranks_.slots()) {
     const bool asked = directive.stack_request() != directive_.stack_request();
     if (asked && slot.alive && !slot.report.has_state())
@@ -237,6 +239,10 @@ Effects Core::Advance() {
   CheckDeadlines();
   for (Slot& slot : ranks_.slots()) Reconcile(slot);
   ranks_.Advance(now_, signalled);
+  if (fence_unanswered_ && ranks_.AllFenced()) {
+    fence_unanswered_ = false;
+    ranks_.Touch();
+  }
   Talk();
   if (exit_status_ && !ranks_.AnyAlive()) effects_.emplace_back(Exit{*exit_status_});
   return std::exchange(effects_, {});
@@ -269,13 +275,15 @@ void Core::CheckDeadlines() {
   }
   if (!stop_ && !leaving_) return;
 
-  if (alone > kPatience) BeginStop(SIGTERM);
+  const bool given_up =
+      alone > kPatience + 2 * RedialSpread(absl::Seconds(directive_.heartbeat_seconds()));
+  if (given_up) BeginStop(SIGTERM);
   const int status = stop_ ? stop_->exit_status() : kExitRequeue;
   const bool at_rest = std::all_of(ranks_.slots().begin(), ranks_.slots().end(),
                                    [](const Slot& slot) { return !slot.alive || slot.Finished(); });
   // The coordinator's deadline comes first, so that it can say what happened.
   const absl::Duration limit = absl::Seconds(directive_.stop_timeout_seconds()) + kPatience;
-  if (at_rest && !admitted_ && (alone > kPatience || !assignment_.has_generation())) {
+  if (at_rest && !admitted_ && (given_up || !assignment_.has_generation())) {
     release_ = true;
     Leave(status, LogLevel::kInfo, "stopped, with no coordinator to tell");
   } else if (now_ - stop_since_ > limit || (stop_ && stop_->force())) {

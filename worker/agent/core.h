@@ -113,6 +113,8 @@ class Core {
   std::optional<Instant> roster_asked_;
   std::vector<int> ports_;
   bool resident_;
+  // A fence is answered once, when no rank can commit any more.
+  bool fence_unanswered_ = false;
   uint32_t barriers_passed_ = 0;
   uint32_t distrust_through_ = 0;
 

@@ -79,7 +79,7 @@ void RankTable::End(Slot& slot, int signal, Instant deadline) {
 RankTable::Milestones RankTable::Reached() const {
   Milestones all;
   for (const Slot& slot : slots_) {
-    if (!slot.alive || !slot.report.has_state()) continue;
+    if (!slot.alive || slot.asked || !slot.report.has_state()) continue;
     const v1::RankState& state = slot.State();
     all.barriers_entered = std::min(all.barriers_entered, state.barriers_entered());
     all.sound = all.sound && !state.has_failure();
@@ -98,8 +98,6 @@ void RankTable::OnState(Slot& slot, const v1::RankState& state) {
   *slot.report.mutable_state() = state;
   if (saved || Reached() != before) Touch();
 }
-
-bool RankTable::AwaitFence() const { return !Reached().fenced; }
 
 void RankTable::OnExit(Slot& slot, v1::RankExit exit, Instant now) {
   // A scheduler that signals every process may reach a rank before its agent.

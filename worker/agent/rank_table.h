@@ -64,15 +64,15 @@ class RankTable {
   // The coordinator acts on a barrier, a fence or a restore only once every rank has got there, so
   // only the last local rank's arrival is a new revision. So is the first failure.
   void OnState(Slot& slot, const v1::RankState& state);
-  // Some resident rank is alive, and has not acknowledged a fence.
-  bool AwaitFence() const;
+  // Every resident rank has acknowledged a fence, or is being ended.
+  bool AllFenced() const { return Reached().fenced; }
 
   void OnExit(Slot& slot, v1::RankExit exit, Instant now);
   // Kills what is overdue and reports the exits that are due. `stopping` explains them.
   void Advance(Instant now, bool stopping);
 
  private:
-  // What all of the resident ranks that are alive have got to in their generation.
+  // What all of the resident ranks that are meant to live have got to in their generation.
   struct Milestones {
     uint32_t barriers_entered = UINT32_MAX;
     bool sound = true;

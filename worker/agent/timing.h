@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "common/heartbeats.h"
 #include "common/random.h"
 
 namespace rollcall::agent {
@@ -21,12 +22,14 @@ class Redial {
 
   // The coordinator has answered. It asks for rarer heartbeats the more agents it has.
   void OnDirective(absl::Duration heartbeat_interval) {
-    spread_ = 2 * std::max(heartbeat_interval - kSmallJobInterval, absl::ZeroDuration());
+    spread_ = RedialSpread(heartbeat_interval);
     pause_ = absl::ZeroDuration();
   }
 
-  // From the end of a stream to the next attempt.
+  // From the end of a stream to the next attempt. The first is prompt, since it may be only this
+  // connection that broke.
   absl::Duration NextPause() {
+    if (pause_ == absl::ZeroDuration()) return pause_ = kFirstPause;
     pause_ = std::min(pause_ * 1.25 + kFirstPause, kLongestPause);
     return pause_ + spread_ * random_.Uniform();
   }
@@ -34,7 +37,6 @@ class Redial {
  private:
   static constexpr absl::Duration kFirstPause = absl::Milliseconds(5);
   static constexpr absl::Duration kLongestPause = absl::Milliseconds(250);
-  static constexpr absl::Duration kSmallJobInterval = absl::Milliseconds(500);
 
   SeededRandom random_;
   absl::Duration pause_;

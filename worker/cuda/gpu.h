@@ -10,8 +10,8 @@
 
 namespace rollcall {
 
-// Whether a call on an open Gpu gave this error. A fault in a kernel or in the hardware spoils the
-// context until the process ends, and every later call reports it again.
+// Whether a call on an open Gpu gave this error. No regroup mends one: a fault in a kernel or in
+// the hardware spoils the context until the process ends.
 inline bool IsGpuFault(const absl::Status& status) { return absl::IsInternal(status); }
 
 class Gpu {

@@ -31,7 +31,7 @@ spec:
             - {name: grpc, containerPort: 7650}
             - {name: http, containerPort: 7651}
           # Health is about the process, whatever state the job is in.
-          readinessProbe: {grpc: {port: 7650}, periodSeconds: 5}
+          readinessProbe: {grpc: {port: 7650}, periodSeconds: 5, timeoutSeconds: 5}
           livenessProbe: {grpc: {port: 7650}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
           resources:
             requests: {cpu: 250m, memory: 128Mi}
