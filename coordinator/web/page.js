@@ -59,6 +59,13 @@ function drawMap({cells, names}) {
     element("span", "", element("i", key), `${groups[key].length.toLocaleString("en")} ${CELLS[key]}`)));
 }
 
+// Short enough for an axis, whatever the value.
+function tickLabel(value) {
+  const size = Math.abs(value);
+  if (size >= 1e15 || (size > 0 && size < 0.01)) return value.toExponential(1);
+  return value.toLocaleString("en", {notation: "compact", maximumSignificantDigits: 3});
+}
+
 function drawCurve(id, {samples, incidents}, column) {
   const points = samples.filter((sample) => Number.isFinite(sample[column]));
   const values = points.map((sample) => sample[column]);
@@ -72,7 +79,7 @@ function drawCurve(id, {samples, incidents}, column) {
   byId(id).replaceChildren(
     ...[low, (low + high) / 2, high].flatMap((value) => [
       shape("line", {class: "axis", x1: 52, x2: 396, y1: y(value), y2: y(value)}),
-      shape("text", {x: 46, y: y(value) + 4, "text-anchor": "end"}, brief(value))]),
+      shape("text", {x: 46, y: y(value) + 4, "text-anchor": "end"}, tickLabel(value))]),
     shape("text", {x: 52, y: 166}, clock(start)),
     shape("text", {x: 396, y: 166, "text-anchor": "end"}, clock(end)),
     ...incidents.filter(({time}) => time >= start && time <= end).flatMap(({time, id: number}) => [
