@@ -1,7 +1,9 @@
 #include "cli/json.h"
 
+#include <absl/strings/ascii.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -21,6 +23,16 @@ std::string Number(double value) {
   return std::isnan(value) ? R"("NaN")" : value > 0 ? R"("Infinity")" : R"("-Infinity")";
 }
 
+void AppendString(const std::string& text, std::string& out) {
+  // Nearly all need no escapes, and the library is slow to start on each.
+  if (std::all_of(text.begin(), text.end(),
+                  [](char c) { return absl::ascii_isprint(c) && c != '"' && c != '\\'; })) {
+    out.append("\"").append(text).append("\"");
+    return;
+  }
+  out += nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
 // `index` is for a repeated field.
 void AppendValue(const Message& message, const FieldDescriptor* field, int index,
                  std::string& out) {
@@ -35,9 +47,7 @@ void AppendValue(const Message& message, const FieldDescriptor* field, int index
                                                 : fields.GetMessage(message, field),
                            out);
     case FieldDescriptor::CPPTYPE_STRING:
-      out += nlohmann::json(get(&Reflection::GetString, &Reflection::GetRepeatedString))
-                 .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-      return;
+      return AppendString(get(&Reflection::GetString, &Reflection::GetRepeatedString), out);
     case FieldDescriptor::CPPTYPE_DOUBLE:
       out += Number(get(&Reflection::GetDouble, &Reflection::GetRepeatedDouble));
       return;

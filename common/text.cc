@@ -111,7 +111,9 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& candi
 }
 
 std::string PlainText(std::string_view text) {
-  std::string plain;
+  std::string plain(text.begin(), std::find_if_not(text.begin(), text.end(),
+                                                   [](char c) { return absl::ascii_isprint(c); }));
+  text.remove_prefix(plain.size());
   while (!text.empty()) {
     size_t length = 1;
     if (text.starts_with("\x1b[")) {

@@ -30,7 +30,7 @@ class Pacer {
   absl::Duration LeastGap() const;
 
  private:
-  absl::Duration Gap() const { return stirred_ ? LeastGap() : std::max(LeastGap(), kTick); }
+  absl::Duration Gap() const { return stirred_ ? LeastGap() : std::max(2 * LeastGap(), kTick); }
   bool HasArrived(const Task& task) const;
   bool LastHasArrived();
 

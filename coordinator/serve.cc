@@ -31,7 +31,8 @@ HostPort DefaultListener(const HostPort& address) {
 class Sampler {
  public:
   void Tick(const Job& job, WebServer& web) {
-    if (job.latest_step == 0 || job.outcome || job.now - taken_ < absl::Seconds(1)) return;
+    const absl::Duration gap = std::max(absl::Seconds(1), job.heartbeat_interval);
+    if (job.latest_step == 0 || job.outcome || job.now - taken_ < gap) return;
     const auto steps = static_cast<double>(job.latest_step - std::min(job.latest_step, step_));
     Sample sample{
         .time = UnixSeconds(),

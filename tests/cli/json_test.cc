@@ -19,7 +19,7 @@ TEST(Json, IsWhatProtobufPrints) {
               ranks { loss: nan samples_per_second: inf step_seconds: -inf step: 4294967295 }
               ranks {} }
       tasks {}
-      incidents { kind: 99 open: true culprits: ["x", "y"] culprit_ranks: [1, 2]
+      incidents { kind: 99 open: true culprits: ["x", "\"", "\\"] culprit_ranks: [1, 2]
                   time: 1798202736.123456 })",
                                                             &status));
   google::protobuf::util::JsonPrintOptions options;
