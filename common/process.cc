@@ -132,6 +132,14 @@ std::optional<ProcessInfo> InspectProcess(pid_t pid) {
   return ProcessInfo{fields[1][0], static_cast<pid_t>(ParseInteger(fields[2]).value_or(0))};
 }
 
+std::vector<std::string> CommandOf(pid_t pid) {
+  constexpr size_t kMostBytes = 8 << 20;
+  const std::string text = ReadFile(fmt::format("/proc/{}/cmdline", pid), kMostBytes).value_or("");
+  if (!text.ends_with('\0')) return {};
+  const auto words = Split(std::string_view(text).substr(0, text.size() - 1), '\0');
+  return {words.begin(), words.end()};
+}
+
 void BecomeSubreaper() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 std::vector<pid_t> OwnChildren() {

@@ -46,6 +46,8 @@ struct ProcessInfo {
   pid_t parent = 0;
 };
 std::optional<ProcessInfo> InspectProcess(pid_t pid);
+// Empty if the process has ended.
+std::vector<std::string> CommandOf(pid_t pid);
 
 // Makes this process the parent of every descendant that loses its own.
 void BecomeSubreaper();

@@ -58,6 +58,12 @@ class Job {
     std::function<void()> end_;
   };
 
+  // Optional, and before Join. With --preload the agent starts a spare copy of the program, which
+  // waits in this call until it replaces a rank. In any other process the call returns at once.
+  // Before it, use no GPU and none of the variables that name the rank: it sets them. No other
+  // thread may read the environment during it.
+  static absl::Status StandBy();
+
   // Tells the agent that this rank is resident, and waits for nothing. Outside Rollcall it gives a
   // group of one. Unless the program handles them, SIGTERM and SIGINT become requests to stop.
   static absl::StatusOr<std::unique_ptr<Job>> Join(JobOptions options = {});

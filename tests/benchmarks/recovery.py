@@ -17,8 +17,8 @@ TRAINER = ["rollcall-train", "--trace", "trace", "--lr", "0.01", "--checkpoint-d
 TRAINER += ["--checkpoint-every", "1000000"]
 
 
-def start(lab, steps=1_000_000):
-    return lab.run(2, *TRAINER, "--steps", steps, flags=["--max-restarts", 2 * KILLS])
+def start(lab, steps=1_000_000, flags=()):
+    return lab.run(2, *TRAINER, "--steps", steps, flags=["--max-restarts", 2 * KILLS, *flags])
 
 
 def kill(pid):
@@ -83,6 +83,21 @@ def torchft_recovery(replicas):
         return times
 
 
+def spare_recovery():
+    """With --preload. The kills are as far apart as torchft's, so that the spare is ready."""
+    with scratch() as lab:
+        start(lab, flags=["--preload"])
+        trace, dice, times = Trace(lab), random.Random(1), []
+        for count in range(PEER_KILLS):
+            trace.more(25)
+            status = lab.training()
+            time.sleep(dice.uniform(0, 0.2))
+            killed = kill(ranks_of(status)[count % 2]["pid"])
+            stepped = trace.first(lambda line, old=status["generation"]: line["generation"] > old)
+            times.append(stepped["time"] - killed)
+        return median(times)
+
+
 def random_kills(lab):
     """Gives the parts of each rank's recovery, and the number of steps."""
     job, trace, dice, parts = start(lab), Trace(lab), random.Random(1), []
@@ -145,4 +160,6 @@ def run():
     peer = median(seconds for seconds, _ in torchft_recovery(replicas=1))
     detail = f"torchft {1000 * peer:.0f} ms with one replica, Rollcall with both"
     yield Row("Kill to any step, times faster than torchft", peer / ours, detail)
+    spare = spare_recovery()
+    yield Row("The same with --preload", peer / spare, f"Rollcall {1000 * spare:.0f} ms", least=1)
     yield Row(f"Throughput kept with a kill every {PERIOD} s", throughput_kept(), least=0.95)

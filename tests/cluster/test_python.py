@@ -164,7 +164,9 @@ while os.environ["ROLLCALL_GENERATION"] == "1": time.sleep(1)
 
 
 def test_a_command_that_cannot_be_preloaded_says_so(lab):
-    assert "starts cold" in lab.run(1, "sh", "-c", "true", flags=["--preload"]).ends()
+    program = script(lab, "import rollcall, time\nrollcall.step()\ntime.sleep(600)")
+    job = lab.run(1, "sh", "-c", f"{PYTHON} {program}", flags=["--preload"])
+    job.says("starts cold, because it does not start Python directly")
 
 
 @pytest.mark.parametrize(

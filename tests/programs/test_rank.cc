@@ -149,12 +149,18 @@ absl::StatusOr<int> Main(const std::vector<std::string>& words) {
                 {"faults", "LIST", "Each kind:rank:step"},
                 {"always", "", "Faults strike every time"},
                 {"gpu", "", "Use NCCL"},
+                {"stand-by", "", "Make the file born-PID, and then stand by"},
                 {"nccl-id", "", "Print what each generation shares through the coordinator"},
                 {"checkpoint-dir", "DIR", "Save every 10 steps"}}};
   ASSIGN_OR_RETURN(std::optional<Arguments> flags, ParseArguments(usage, words));
   if (!flags) return kExitDone;
   JobOptions options{
       .checkpoint_dir = flags->Text("checkpoint-dir"), .checkpoint_every = 10, .compare_every = 1};
+  if (flags->Switch("stand-by")) {
+    RETURN_IF_ERROR(OpenFile(fmt::format("born-{}", getpid()), O_CREAT).status());
+    RETURN_IF_ERROR(Job::StandBy());
+    Say(fmt::format("launched as {} in {}", Variable("RANK"), Variable("ROLLCALL_GENERATION")));
+  }
   std::unique_ptr<Gpu> gpu;
   if (flags->Switch("gpu")) {
     options.gpu = ParseInteger(Variable("LOCAL_RANK")).value_or(0);

@@ -161,6 +161,7 @@ void RankProcess::OnLine(Core& core, const std::string& line) {
     traceback_grew_ = Instant::Now();
   } else if (JsonStringToMessage(line, &message, options).ok()) {
     resident_ = resident_ || message.has_state();
+    stands_by_ = stands_by_ || message.state().stands_by();
     if (message.has_greeting())
       frameworks_.emplace(message.greeting().frameworks().begin(),
                           message.greeting().frameworks().end());
@@ -185,7 +186,8 @@ void RankProcess::Wake(Launch launch, const Environment& variables, const keeper
 
 void RankProcess::ReadPage(Core& core) {
   if (const auto reading = page_->Read()) {
-    stepped_ = reading->progress.step > 0;
+    // A resident rank's step begins as that of the state that it was given.
+    stepped_ = resident_ ? reading->progress.step_seconds > 0 : reading->progress.step > 0;
     core.OnRankProgress(launch_, ToProto(reading->progress, reading->version));
   }
 }

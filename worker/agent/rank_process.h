@@ -36,9 +36,12 @@ class RankProcess {
 
   // What a watched rank has imported. Nothing if the rank is not watched.
   const std::optional<std::vector<std::string>>& frameworks() const { return frameworks_; }
+  // Whether this process has finished a step.
   bool stepped() const { return stepped_; }
+  bool stands_by() const { return stands_by_; }
+  pid_t pid() const { return pid_; }
 
-  // Makes a preloaded interpreter the process of this launch.
+  // Makes a preloaded process the process of this launch.
   void Wake(Launch launch, const Environment& variables, const keeper::Label& label);
   // For a rank that is not resident. The answer goes to the core.
   void AskStack(Core& core);
@@ -65,6 +68,7 @@ class RankProcess {
   Fd socket_;
   bool resident_ = false;
   bool stepped_ = false;
+  bool stands_by_ = false;
   std::optional<std::vector<std::string>> frameworks_;
   // A Python traceback has no end mark, so it is passed on when a poll adds nothing to it.
   std::string traceback_;

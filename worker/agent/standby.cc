@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/agent/command.h"
+#include "worker/rank/contact.h"
 
 namespace rollcall::agent {
 namespace {
@@ -18,9 +19,7 @@ constexpr absl::Duration kHeadStart = absl::Seconds(10);
 }  // namespace
 
 Standbys::Standbys(size_t count, std::vector<std::string> command)
-    : count_(count), command_(std::move(command)) {
-  if (count_ > 0 && !IsDirectPython(command_)) GiveUp("it does not start Python directly");
-}
+    : count_(count), command_(std::move(command)), python_(count > 0 && IsDirectPython(command_)) {}
 
 Standbys::~Standbys() {
   for (std::unique_ptr<RankProcess>& process : waiting_) {
@@ -30,10 +29,14 @@ Standbys::~Standbys() {
   }
 }
 
+void Standbys::Warn(const std::string& why) {
+  if (!std::exchange(warned_, true))
+    Log(LogLevel::kWarning, "--preload: the command starts cold, because " + why);
+}
+
 void Standbys::GiveUp(const std::string& why) {
-  if (std::exchange(count_, 0) == 0) return;
-  Log(LogLevel::kWarning,
-      fmt::format("--preload: the command cannot be preloaded, so it starts cold: {}", why));
+  count_ = 0;
+  Warn(why);
 }
 
 void Standbys::OnStart(const Environment& environment, Instant now) {
@@ -43,14 +46,26 @@ void Standbys::OnStart(const Environment& environment, Instant now) {
 
 void Standbys::Advance(const RankProcess& rank, Instant now) {
   if (count_ == 0 || !due_since_ || (!rank.stepped() && now - *due_since_ < kHeadStart)) return;
+  if (rank.stands_by()) {
+    // A wrapper would run ahead of time too, and could pass on another rank's variables.
+    const std::vector<std::string> running = CommandOf(rank.pid());
+    if (running == command_) return Fill(1, "1");
+    if (!running.empty()) GiveUp("a wrapper starts the program");
+    return;
+  }
+  // A resident program may still be on its way to the call.
+  if (!python_) return Warn("it does not start Python directly, and has not called Job::StandBy");
   // An interpreter that skips the hook would run the program at once, as a second copy.
   if (!rank.frameworks())
     return GiveUp("Python did not load Rollcall's hook, as with -I, -E or -S, or before 3.8");
-  if (rank.frameworks()->empty()) return;
+  if (!rank.frameworks()->empty()) Fill(count_, Join(*rank.frameworks(), ","));
+}
+
+void Standbys::Fill(size_t count, const std::string& variable) {
   due_since_.reset();
   Environment environment = environment_;
-  environment["ROLLCALL_STANDBY"] = Join(*rank.frameworks(), ",");
-  while (waiting_.size() < count_) {
+  environment[kStandbyVariable] = variable;
+  while (waiting_.size() < count) {
     auto process = RankProcess::Start(Launch{}, command_, environment, {.prefix = "[preload] "});
     if (!process.ok()) return GiveUp(Message(process.status()));
     waiting_.push_back(*std::move(process));
@@ -72,8 +87,7 @@ bool Standbys::Keeps(pid_t keeper) const {
 void Standbys::OnKeeperExit(pid_t keeper) {
   if (std::erase_if(waiting_, [&](const auto& process) { return process->keeper() == keeper; }) >
       0) {
-    Log(LogLevel::kWarning,
-        "--preload: a waiting interpreter has ended, so the next start is cold");
+    Log(LogLevel::kWarning, "--preload: a waiting process has ended, so the next start is cold");
   }
 }
 

@@ -1,4 +1,5 @@
-// Python interpreters that have imported their framework, and wait to become the next ranks.
+// Processes that wait to become the next ranks: Python interpreters that have imported their
+// framework, or one spare of a resident program that has got as far as Job::StandBy.
 #pragma once
 
 #include <memory>
@@ -21,8 +22,8 @@ class Standbys {
 
   // A rank has started with this environment.
   void OnStart(const Environment& environment, Instant now);
-  // Starts the interpreters once `rank` has shown what to import, and has had the cores to itself
-  // for its own start.
+  // Starts the processes once `rank` has shown that they would wait, and has had the cores to
+  // itself for its own start.
   void Advance(const RankProcess& rank, Instant now);
 
   // Null if none waits.
@@ -31,12 +32,16 @@ class Standbys {
   void OnKeeperExit(pid_t keeper);
 
  private:
+  void Fill(size_t count, const std::string& variable);
+  void Warn(const std::string& why);
   void GiveUp(const std::string& why);
 
   size_t count_;
   const std::vector<std::string> command_;
+  const bool python_;
+  bool warned_ = false;
   Environment environment_;
-  // When the ranks started, until the interpreters have been.
+  // When the ranks started, until the waiting processes have been.
   std::optional<Instant> due_since_;
   std::vector<std::unique_ptr<RankProcess>> waiting_;
 };

@@ -3,7 +3,7 @@ target_link_libraries(progress_page PUBLIC common)
 
 add_library(rank STATIC
   agent_link.cc checkpointer.cc gpu_choice.cc group.cc job.cc replica.cc restore.cc roll_call.cc
-  solo_link.cc stack.cc stop_signals.cc tracker.cc wire.cc)
+  solo_link.cc spare.cc stack.cc stop_signals.cc tracker.cc wire.cc)
 target_link_libraries(rank
   PUBLIC common collective checkpoint progress_page
   PRIVATE absl::symbolize nlohmann_json::nlohmann_json PkgConfig::xxhash)

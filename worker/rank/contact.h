@@ -14,6 +14,8 @@ namespace rollcall {
 inline constexpr const char* kAgentSocketVariable = "ROLLCALL_AGENT_SOCKET";
 // The path of the rank's progress page.
 inline constexpr const char* kProgressPageVariable = "ROLLCALL_PROGRESS_PAGE";
+// Set in a process that must wait for a Launch. For Python it lists what to import first.
+inline constexpr const char* kStandbyVariable = "ROLLCALL_STANDBY";
 
 inline constexpr size_t kMaxRankMessageBytes = 4 << 20;
 

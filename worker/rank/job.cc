@@ -7,6 +7,7 @@
 #include "worker/rank/contact.h"
 #include "worker/rank/restore.h"
 #include "worker/rank/roll_call.h"
+#include "worker/rank/spare.h"
 #include "worker/rank/stop_signals.h"
 
 namespace rollcall {
@@ -231,6 +232,8 @@ class ResidentJob : public Job {
 }  // namespace
 }  // namespace rank
 
+absl::Status Job::StandBy() { return rank::AwaitLaunch(); }
+
 absl::StatusOr<std::unique_ptr<Job>> Job::Join(JobOptions options) {
   if (options.checkpoint_every == 0 || options.compare_every == 0) {
     return BadInput("checkpoint_every and compare_every must be at least 1");
@@ -241,6 +244,7 @@ absl::StatusOr<std::unique_ptr<Job>> Job::Join(JobOptions options) {
   if (const std::string socket = Variable(kAgentSocketVariable); !socket.empty()) {
     ASSIGN_OR_RETURN(page, ProgressPage::Open(Variable(kProgressPageVariable)));
     ASSIGN_OR_RETURN(link, rank::ConnectLink(socket));
+    link->Report([](rank::Holdings& holdings) { holdings.stands_by = rank::SpareWouldWait(); });
   }
   auto job =
       std::make_unique<rank::ResidentJob>(std::move(options), std::move(link), std::move(page));

@@ -52,7 +52,8 @@ std::string EncodeState(const Standing& standing, const Holdings& holdings) {
                 {"device", holdings.device},
                 {"has_state", holdings.has_state},
                 {"saved_step", holdings.saved_step},
-                {"save_error", holdings.save_error}};
+                {"save_error", holdings.save_error},
+                {"stands_by", holdings.stands_by}};
   if (const auto& failure = standing.failure) {
     state["failure"] = {
         {"kind", failure->kind}, {"message", failure->message}, {"odd_ranks", failure->odd_ranks}};
@@ -95,6 +96,14 @@ absl::StatusOr<std::variant<std::monostate, Orders, Reply>> DecodeInput(std::str
                  reply.contains("nccl_id") ? Bytes(reply["nccl_id"], "id") : Bytes(reply, "value")};
   } catch (const std::exception& error) {
     return Failed("the agent sent a malformed message: {}", error.what());
+  }
+}
+
+absl::StatusOr<Environment> DecodeLaunch(std::string_view line) {
+  try {
+    return json::parse(line).at("launch").value("variables", Environment());
+  } catch (const std::exception& error) {
+    return Failed("the agent sent a malformed launch: {}", error.what());
   }
 }
 

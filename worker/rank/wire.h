@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "common/process.h"
 #include "worker/collective/communicator.h"
 
 namespace rollcall::rank {
@@ -53,6 +54,7 @@ struct Holdings {
   bool has_state = false;
   uint64_t saved_step = 0;
   std::string save_error;
+  bool stands_by = false;
 };
 
 struct Request {
@@ -75,5 +77,6 @@ std::string EncodeStack(const std::string& stack);
 
 // Gives std::monostate for a message from a newer agent that this release does not know.
 absl::StatusOr<std::variant<std::monostate, Orders, Reply>> DecodeInput(std::string_view line);
+absl::StatusOr<Environment> DecodeLaunch(std::string_view line);
 
 }  // namespace rollcall::rank

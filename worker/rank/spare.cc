@@ -1,0 +1,50 @@
+#include "worker/rank/spare.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+
+#include "common/process.h"
+#include "common/status.h"
+#include "worker/rank/contact.h"
+#include "worker/rank/wire.h"
+
+namespace rollcall::rank {
+namespace {
+
+std::atomic<bool> awaited = false;
+
+absl::StatusOr<std::string> ReadFirstLine(const Fd& socket) {
+  std::string text;
+  while (text.find('\n') == std::string::npos) {
+    pollfd readable{socket.get(), POLLIN, 0};
+    poll(&readable, 1, -1);
+    std::array<char, 16384> piece{};
+    const ssize_t size = recv(socket.get(), piece.data(), piece.size(), 0);
+    if (size < 0 && errno == EAGAIN) continue;
+    if (size <= 0) return Failed("the agent has gone");
+    text.append(piece.data(), size);
+  }
+  return text.substr(0, text.find('\n'));
+}
+
+}  // namespace
+
+absl::Status AwaitLaunch() {
+  awaited = true;
+  if (Variable(kStandbyVariable).empty()) return absl::OkStatus();
+  // Nothing follows the launch until the rank has joined, which it does on a new connection.
+  ASSIGN_OR_RETURN(const Fd socket, ConnectToAgent(Variable(kAgentSocketVariable)));
+  ASSIGN_OR_RETURN(const std::string line, ReadFirstLine(socket));
+  ASSIGN_OR_RETURN(const Environment variables, DecodeLaunch(line));
+  unsetenv(kStandbyVariable);
+  for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+  return absl::OkStatus();
+}
+
+bool SpareWouldWait() { return awaited; }
+
+}  // namespace rollcall::rank
