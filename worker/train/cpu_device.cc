@@ -3,6 +3,7 @@
 #include <oneapi/dnnl/dnnl.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "common/process.h"
 #include "common/status.h"
@@ -75,6 +76,17 @@ std::unique_ptr<Device> MakeCpuDevice() {
   mallopt(M_MMAP_THRESHOLD, 8 << 20);
   mallopt(M_TRIM_THRESHOLD, 16 << 20);
   return std::make_unique<CpuDevice>();
+}
+
+absl::Status WarmUpCpu() {
+  // Smaller products take other paths.
+  constexpr size_t kSize = 128;
+  const std::vector<float> in(kSize * kSize);
+  std::vector<float> out(in.size());
+  const std::unique_ptr<Device> cpu = MakeCpuDevice();
+  for (const auto& [a, b] : {std::pair(false, false), {false, true}, {true, false}})
+    RETURN_IF_ERROR(cpu->Run(Product{kSize, kSize, kSize, in.data(), a, in.data(), b, out.data()}));
+  return absl::OkStatus();
 }
 
 }  // namespace rollcall::train

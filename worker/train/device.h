@@ -50,6 +50,8 @@ class Device {
 
 // Uses one thread, unless OMP_NUM_THREADS is set.
 std::unique_ptr<Device> MakeCpuDevice();
+// Has oneDNN generate its kernels now, which would otherwise delay the first step.
+absl::Status WarmUpCpu();
 absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(int ordinal);
 
 }  // namespace rollcall::train

@@ -124,6 +124,7 @@ absl::Status Train(Options options) {
     training.wait();
     return Dataset::Load(source, Part::kTest);
   });
+  if (options.device != "cuda") RETURN_IF_ERROR(WarmUpCpu());
   RETURN_IF_ERROR(Job::StandBy());
   ASSIGN_OR_RETURN(const std::unique_ptr<Device> device, ChooseDevice(options, reporter));
   if (options.data == kSyntheticData)
