@@ -73,9 +73,12 @@ class Trace:
         lab.touch("trace")
         self.file = (lab.path / "trace").open()
         self.lines = []
+        self.unfinished = ""
 
     def steps(self):
-        self.lines += [json.loads(line) for line in self.file.readlines()]
+        # A write that crosses a page can be seen half done.
+        *whole, self.unfinished = (self.unfinished + self.file.read()).split("\n")
+        self.lines += map(json.loads, whole)
         return [line for line in self.lines if "step" in line]
 
     def first(self, condition):
