@@ -41,7 +41,7 @@ class RankProcess {
   bool stands_by() const { return stands_by_; }
   pid_t pid() const { return pid_; }
 
-  // Makes a preloaded process the process of this launch.
+  // Gives a preloaded process this launch.
   void Wake(Launch launch, const Environment& variables, const keeper::Label& label);
   // For a rank that is not resident. The answer goes to the core.
   void AskStack(Core& core);
