@@ -2,7 +2,7 @@ set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
 file(GLOB definitions CONFIGURE_DEPENDS *.proto)
 
-set(messages rank session snapshot store status record)
+set(messages rank session snapshot store status record tether)
 list(TRANSFORM messages REPLACE "(.+)" "${generated}/proto/\\1.pb.cc")
 set(service etcd etcd.grpc health health.grpc coordinator coordinator.grpc transfer transfer.grpc)
 list(TRANSFORM service REPLACE "(.+)" "${generated}/proto/\\1.pb.cc")

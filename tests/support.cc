@@ -25,6 +25,11 @@ void WriteTo(const std::string& path, std::string_view bytes) {
   INVARIANT((std::ofstream(path, std::ios::binary) << bytes).good());
 }
 
+std::string NestedJson() {
+  constexpr size_t kDepth = 200'000;
+  return std::string(kDepth, '[') + std::string(kDepth, ']');
+}
+
 void Must(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.ToString());
 }

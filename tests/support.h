@@ -39,6 +39,9 @@ std::string Contents(const std::string& path);
 // Makes the folders on the way too.
 void WriteTo(const std::string& path, std::string_view bytes);
 
+// Arrays nested so deeply that code that recurses over them runs out of stack.
+std::string NestedJson();
+
 // Ends the test with the error, if there is one.
 template <typename T>
 T Must(absl::StatusOr<T> result) {

@@ -7,6 +7,7 @@
 
 #include "cli/launch/launcher.h"
 #include "common/log.h"
+#include "common/os/process.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -71,30 +72,31 @@ void Fleet::Forward(int signal) {
   }
 }
 
-absl::StatusOr<std::vector<Greeting>> Fleet::Connect() {
+absl::StatusOr<std::vector<tether::Greeting>> Fleet::Connect() {
   for (Host& host : hosts_) {
     ASSIGN_OR_RETURN(host.link, SshLink::Open(host.listed));
   }
   const Instant start = Instant::Now();
   for (AwakeClock clock(start); !ending_; Wait()) {
     const bool late = clock.Read(Instant::Now()) - start > kWaitForGreetings;
-    std::vector<Greeting> greetings;
+    std::vector<tether::Greeting> greetings;
     for (Host& host : hosts_) {
       if (host.spare && host.link && host.link->status()) {
         Log(LogLevel::kWarning,
             Message(Explain(host.listed, *host.link, "the job begins without that spare")));
         host.link.reset();
       }
-      const std::optional<Greeting> greeting = host.link ? host.link->greeting() : std::nullopt;
-      if (host.spare && (!greeting || greeting->version == VERSION)) {
-        greetings.push_back(greeting.value_or(Greeting()));
+      const std::optional<tether::Greeting> greeting =
+          host.link ? host.link->greeting() : std::nullopt;
+      if (host.spare && (!greeting || greeting->version() == VERSION)) {
+        greetings.push_back(greeting.value_or(tether::Greeting()));
         continue;
       }
       if (host.link->status() || (late && !greeting))
         return Explain(host.listed, *host.link, "nothing was started");
-      if (greeting && greeting->version != VERSION) {
+      if (greeting && greeting->version() != VERSION) {
         return Failed("{} has Rollcall {:.100}, and this machine has {}; install the same on both",
-                      host.listed.destination, greeting->version, VERSION);
+                      host.listed.destination, greeting->version(), VERSION);
       }
       if (greeting) greetings.push_back(*greeting);
     }
@@ -103,7 +105,7 @@ absl::StatusOr<std::vector<Greeting>> Fleet::Connect() {
   return absl::CancelledError("stopped before every host had answered");
 }
 
-absl::Status Fleet::Tend(Host& host, const Orders& orders) {
+absl::Status Fleet::Tend(Host& host, const tether::Orders& orders) {
   if (!host.link) {
     if (host.status || ending_ || Instant::Now() - host.lost < kRedialEvery)
       return absl::OkStatus();
@@ -124,7 +126,7 @@ absl::Status Fleet::Tend(Host& host, const Orders& orders) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> Fleet::Run(const std::vector<Orders>& orders,
+absl::StatusOr<int> Fleet::Run(const std::vector<tether::Orders>& orders,
                                const std::vector<size_t>& leaders) {
   std::optional<Instant> stop_rest_at;
   bool stopped_rest = false;

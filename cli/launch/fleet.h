@@ -19,13 +19,14 @@ class Fleet {
 
   // Gives each host's greeting, or says which host did not answer and what to try. A spare that
   // does not answer gets a warning and an empty greeting.
-  absl::StatusOr<std::vector<Greeting>> Connect();
+  absl::StatusOr<std::vector<tether::Greeting>> Connect();
 
   // Gives each host its orders, and returns the job's exit status once all have ended. A host whose
   // connection breaks is dialled again while the job goes on. `leaders` run the coordinators.
-  absl::StatusOr<int> Run(const std::vector<Orders>& orders, const std::vector<size_t>& leaders);
+  absl::StatusOr<int> Run(const std::vector<tether::Orders>& orders,
+                          const std::vector<size_t>& leaders);
 
-  const std::vector<Farewell>& farewells() const { return farewells_; }
+  const std::vector<tether::Farewell>& farewells() const { return farewells_; }
 
  private:
   struct Host {
@@ -38,7 +39,7 @@ class Fleet {
   };
 
   void Wait();
-  absl::Status Tend(Host& host, const Orders& orders);
+  absl::Status Tend(Host& host, const tether::Orders& orders);
   void Forward(int signal);
 
   std::vector<Host> hosts_;
@@ -47,7 +48,7 @@ class Fleet {
   OutputQueue errors_;
   // The job has ended or been told to, so no host is dialled again.
   bool ending_ = false;
-  std::vector<Farewell> farewells_;
+  std::vector<tether::Farewell> farewells_;
 };
 
 }  // namespace rollcall::cli

@@ -79,49 +79,52 @@ absl::StatusOr<Environment> VariablesToPass(const Arguments& arguments) {
 
 // By which the other hosts reach the leader. A listed name may be an alias that only ssh here
 // knows.
-std::string AddressOf(size_t leader, const std::vector<Greeting>& greetings) {
-  const Greeting& own = greetings[leader];
-  if (!own.host_address.empty())
-    return ParseHost(own.host_address).ok() && !IsLoopbackHost(own.host_address) ? own.host_address
-                                                                                 : own.host_name;
-  for (const Greeting& other : greetings) {
-    const std::string& seen = other.launcher_address;
+std::string AddressOf(size_t leader, const std::vector<tether::Greeting>& greetings) {
+  const tether::Greeting& own = greetings[leader];
+  if (!own.host_address().empty())
+    return ParseHost(own.host_address()).ok() && !IsLoopbackHost(own.host_address())
+               ? own.host_address()
+               : own.host_name();
+  for (const tether::Greeting& other : greetings) {
+    const std::string& seen = other.launcher_address();
     // Behind a jump host, the others see that one's address.
     if (ParseHost(seen).ok() && !IsLoopbackHost(seen) &&
         OwnAddressTowards(seen).value_or("") == "localhost")
       return seen;
   }
-  return own.host_name;
+  return own.host_name();
 }
 
 // So that `rollcall runs` lists it here too. A home that the leader shares has it already.
-void KeepRecord(const Farewell& farewell) {
+void KeepRecord(const tether::Farewell& farewell) {
   const absl::StatusOr<std::string> runs = RunsFolder();
-  v1::RecordedHistory history;
-  v1::RecordedCommand command;
-  if (!runs.ok() || !IsRecordId(farewell.run) || !history.ParseFromString(farewell.history)) return;
-  const std::string folder = fmt::format("{}/{}", *runs, farewell.run);
-  if (ReadRun(folder).ended() || !WriteHistory(folder, history).ok()) return;
-  if (!farewell.command.empty() && command.ParseFromString(farewell.command))
-    WriteCommand(folder, command).IgnoreError();
+  if (!runs.ok() || !IsRecordId(farewell.run())) return;
+  const std::string folder = fmt::format("{}/{}", *runs, farewell.run());
+  if (ReadRun(folder).ended() || !WriteHistory(folder, farewell.history()).ok()) return;
+  if (farewell.has_command()) WriteCommand(folder, farewell.command()).IgnoreError();
   PruneRuns(*runs);
 }
 
 // What is the same for every host. Bad input is found here, before any is dialled.
-absl::StatusOr<Orders> CommonOrders(Arguments& arguments, size_t hosts) {
+absl::StatusOr<tether::Orders> CommonOrders(Arguments& arguments, size_t hosts) {
   const ClusterSpec spec =
       ClusterSpec::Open(static_cast<int>(hosts), {"127.0.0.1", kDefaultCoordinatorPort});
   ASSIGN_OR_RETURN(const coordinator::ServeOptions serving,
                    ReadCoordinatorOptions(arguments, spec));
   RETURN_IF_ERROR(ReadWorkerOptions(arguments, spec, std::nullopt).status());
   std::error_code ignored;
-  Orders orders{.directory = std::filesystem::current_path(ignored),
-                .silence_seconds = absl::ToDoubleSeconds(
-                    kTimeoutsOfSilence *
-                    std::max(absl::Seconds(1),
-                             serving.core.heartbeat_timeout.value_or(kUsualHeartbeatTimeout)))};
-  ASSIGN_OR_RETURN(orders.environment, VariablesToPass(arguments));
-  if (!serving.credentials.tls) orders.environment[kTokenVariable] = serving.credentials.token;
+  tether::Orders orders;
+  orders.set_directory(std::filesystem::current_path(ignored));
+  const absl::Duration timeout = serving.core.heartbeat_timeout.value_or(kUsualHeartbeatTimeout);
+  orders.set_silence_seconds(
+      absl::ToDoubleSeconds(kTimeoutsOfSilence * std::max(absl::Seconds(1), timeout)));
+  ASSIGN_OR_RETURN(Environment environment, VariablesToPass(arguments));
+  if (!serving.credentials.tls) environment[kTokenVariable] = serving.credentials.token;
+  for (const auto& [name, value] : environment) {
+    tether::Orders::Variable& variable = *orders.add_variables();
+    variable.set_name(name);
+    variable.set_value(value);
+  }
   return orders;
 }
 
@@ -156,26 +159,27 @@ absl::StatusOr<int> RunOverSsh(Arguments& arguments) {
         "job", claims.Name(rendezvous.job.empty() ? coordinator::Options().job : rendezvous.job),
         "--job");
   arguments.Offer("run-id", std::to_string(RandomId() >> 1 | 1), "--run-id");
-  ASSIGN_OR_RETURN(const Orders common, CommonOrders(arguments, hosts.size()));
+  ASSIGN_OR_RETURN(const tether::Orders common, CommonOrders(arguments, hosts.size()));
   const std::optional<HostPort> given = arguments.Read("coordinator", ParseHostPort);
 
   const auto spares = static_cast<size_t>(arguments.Integer("spares", 0, INT32_MAX).value_or(0));
   Fleet fleet(hosts, spares, std::move(signals));
-  ASSIGN_OR_RETURN(const std::vector<Greeting> greetings, fleet.Connect());
+  ASSIGN_OR_RETURN(const std::vector<tether::Greeting> greetings, fleet.Connect());
   // The page, the record and the hook are best at hand here. But the hosts may not be able to reach
   // a machine that is not one of them.
   const size_t own = absl::c_find_if(hosts, IsThisMachine) - hosts.begin();
   const size_t leader = own < hosts.size() - spares && !given && !rendezvous.host ? own : 0;
   const HostPort address =
       given.value_or(HostPort{rendezvous.host.value_or(AddressOf(leader, greetings)),
-                              rendezvous.port.value_or(greetings[leader].port)});
-  std::vector<Orders> orders(hosts.size(), common);
+                              rendezvous.port.value_or(greetings[leader].port())});
+  std::vector<tether::Orders> orders(hosts.size(), common);
   for (size_t i = 0; i < hosts.size(); ++i) {
-    orders[i].words = WordsFor(arguments, hosts[i],
-                               {{"nnodes", std::to_string(hosts.size())},
-                                {"node-rank", std::to_string(i)},
-                                {"coordinator", address.ToString()}},
-                               i == leader);
+    const std::vector<std::string> words = WordsFor(arguments, hosts[i],
+                                                    {{"nnodes", std::to_string(hosts.size())},
+                                                     {"node-rank", std::to_string(i)},
+                                                     {"coordinator", address.ToString()}},
+                                                    i == leader);
+    orders[i].mutable_words()->Assign(words.begin(), words.end());
   }
   std::vector<size_t> leaders = {leader};
   const bool elected = arguments.Has("etcd");
@@ -183,7 +187,7 @@ absl::StatusOr<int> RunOverSsh(Arguments& arguments) {
     if (i != leader) leaders.push_back(i);
   }
   for (const size_t i : leaders) {
-    if (i != own) orders[i].recorded_job = arguments.Text("job");
+    if (i != own) orders[i].set_recorded_job(arguments.Text("job"));
   }
   absl::StatusOr<Fd> entry;
   if (leader != own) {

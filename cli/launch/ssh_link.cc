@@ -6,6 +6,7 @@
 #include <csignal>
 #include <filesystem>
 
+#include "common/os/process.h"
 #include "common/spec/address.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -115,20 +116,22 @@ void SshLink::OnLine(std::string_view line, OutputQueue& queue) {
   const size_t mark = line.find(kTetherMark);
   const std::string_view message =
       mark == std::string_view::npos ? "" : Trim(line.substr(mark + kTetherMark.size()));
+  tether::Line told = DecodeLine(message);
   if (!started()) {
-    if (!message.empty()) greeting_ = Decode<Greeting>(message);
-    if (message.empty() && preamble_.size() < kMostPreambleBytes) preamble_ += line;
-  } else if (std::optional<Farewell> farewell =
-                 mark == 0 ? Decode<Farewell>(message) : std::nullopt) {
-    farewell_ = std::move(farewell);
+    if (told.has_greeting()) greeting_ = told.greeting();
+    if (!told.has_greeting() && preamble_.size() < kMostPreambleBytes) preamble_ += line;
+  } else if (mark == 0 && told.has_farewell()) {
+    farewell_ = std::move(*told.mutable_farewell());
   } else {
     queue.Write(line);
   }
 }
 
-absl::Status SshLink::Start(const Orders& orders) {
+absl::Status SshLink::Start(const tether::Orders& orders) {
+  tether::Line line;
+  *line.mutable_orders() = orders;
   // If this fails, the connection has broken, and its status will say so.
-  WriteAll(input_.get(), EncodeLine(orders), "").IgnoreError();
+  WriteAll(input_.get(), EncodeLine(line), "").IgnoreError();
   // In a process of its own, the heartbeat goes on while Ctrl-Z holds this one.
   ASSIGN_OR_RETURN(heartbeat_,
                    Spawn({.command = {"/bin/sh", "-c", "while echo; do sleep 1; done 2>&-"},

@@ -37,12 +37,12 @@ class SshLink {
   void Poll(OutputQueue& output, OutputQueue& errors);
 
   // Sends the orders, and keeps the tether alive from then on.
-  absl::Status Start(const Orders& orders);
+  absl::Status Start(const tether::Orders& orders);
   void Signal(int signal) const;
 
   bool started() const { return heartbeat_ != 0; }
-  const std::optional<Greeting>& greeting() const { return greeting_; }
-  const std::optional<Farewell>& farewell() const { return farewell_; }
+  const std::optional<tether::Greeting>& greeting() const { return greeting_; }
+  const std::optional<tether::Farewell>& farewell() const { return farewell_; }
   // Set once it has ended.
   const std::optional<int>& status() const { return status_; }
   // What ssh and the host's login wrote before the orders.
@@ -62,8 +62,8 @@ class SshLink {
   pid_t heartbeat_ = 0;
   Fd input_;
   std::array<Stream, 2> streams_;
-  std::optional<Greeting> greeting_;
-  std::optional<Farewell> farewell_;
+  std::optional<tether::Greeting> greeting_;
+  std::optional<tether::Farewell> farewell_;
   std::optional<int> status_;
   std::string preamble_;
 };

@@ -17,6 +17,7 @@
 #include "common/line_buffer.h"
 #include "common/log.h"
 #include "common/os/ports.h"
+#include "common/os/process.h"
 #include "common/os/say.h"
 #include "common/spec/cluster_spec.h"
 #include "common/status.h"
@@ -54,26 +55,40 @@ class LineReader {
   LineBuffer received_;
 };
 
-void Tell(const nlohmann::json& message) {
-  SayPart(fmt::format("{}{}", kTetherMark, EncodeLine(message)));
-}
+void Tell(const tether::Line& line) { SayPart(fmt::format("{}{}", kTetherMark, EncodeLine(line))); }
 
-absl::StatusOr<Greeting> MakeGreeting() {
+absl::StatusOr<tether::Line> MakeGreeting() {
   ASSIGN_OR_RETURN(const ReservedPort reserved, ReservePort(kDefaultCoordinatorPort));
   const std::string connection = Variable("SSH_CONNECTION");
   std::vector<std::string_view> fields = Split(connection, ' ');
   fields.resize(3);
-  return Greeting{VERSION, OwnHostName(), std::string(fields[0]), std::string(fields[2]),
-                  reserved.port};
+  tether::Line line;
+  tether::Greeting& greeting = *line.mutable_greeting();
+  greeting.set_version(VERSION);
+  greeting.set_host_name(OwnHostName());
+  greeting.set_launcher_address(std::string(fields[0]));
+  greeting.set_host_address(std::string(fields[2]));
+  greeting.set_port(reserved.port);
+  return line;
 }
 
-absl::Status Prepare(const Orders& orders) {
-  if (chdir(orders.directory.c_str()) != 0) {
+void SendRecord(const RecordedRun& run) {
+  tether::Line line;
+  tether::Farewell& farewell = *line.mutable_farewell();
+  farewell.set_run(run.id);
+  if (run.history) *farewell.mutable_history() = *run.history;
+  if (run.command) *farewell.mutable_command() = *run.command;
+  Tell(line);
+}
+
+absl::Status Prepare(const tether::Orders& orders) {
+  if (chdir(orders.directory().c_str()) != 0) {
     return BadInput("{}: {}. Every host needs the job's folder at the same path", OwnHostName(),
-                    Message(SystemError("enter", orders.directory)));
+                    Message(SystemError("enter", orders.directory())));
   }
-  Environment environment = orders.environment;
-  environment["PWD"] = orders.directory;
+  Environment environment;
+  for (const auto& variable : orders.variables()) environment[variable.name()] = variable.value();
+  environment["PWD"] = orders.directory();
   // The host's own programs stay within reach.
   if (environment.contains("PATH")) environment["PATH"] += ":" + Variable("PATH");
   for (const auto& [name, value] : environment) setenv(name.c_str(), value.c_str(), 1);
@@ -95,16 +110,15 @@ void PassSignalsOn(LineReader& input, absl::Duration silence) {
 
 }  // namespace
 
-std::string EncodeLine(const nlohmann::json& message) {
-  std::string bytes;
-  nlohmann::json::to_cbor(message, bytes);
-  return absl::Base64Escape(bytes) + "\n";
+std::string EncodeLine(const tether::Line& line) {
+  return absl::Base64Escape(line.SerializeAsString()) + "\n";
 }
 
-nlohmann::json DecodeLine(std::string_view line) {
+tether::Line DecodeLine(std::string_view text) {
   std::string bytes;
-  absl::Base64Unescape(std::string(line), &bytes);
-  return nlohmann::json::from_cbor(bytes);
+  tether::Line line;
+  if (!absl::Base64Unescape(std::string(text), &bytes) || !line.ParseFromString(bytes)) return {};
+  return line;
 }
 
 absl::StatusOr<int> RunTether() {
@@ -113,27 +127,26 @@ absl::StatusOr<int> RunTether() {
   auto input = std::make_shared<LineReader>(Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)));
   ASSIGN_OR_RETURN(const Fd nothing, OpenFile("/dev/null", O_RDONLY));
   dup2(nothing.get(), STDIN_FILENO);
-  ASSIGN_OR_RETURN(const Greeting greeting, MakeGreeting());
+  ASSIGN_OR_RETURN(const tether::Line greeting, MakeGreeting());
   Tell(greeting);
-  const std::optional<Orders> orders = Decode<Orders>(input->Next(kWaitForOrders).value_or(""));
-  if (!orders) return kExitRequeue;
-  RETURN_IF_ERROR(Prepare(*orders));
+  const tether::Line line = DecodeLine(input->Next(kWaitForOrders).value_or(""));
+  if (!line.has_orders()) return kExitRequeue;
+  const tether::Orders& orders = line.orders();
+  RETURN_IF_ERROR(Prepare(orders));
 
   // From here on, a signal waits until the share's own launcher reads it.
   RETURN_IF_ERROR(OpenLauncherSignals().status());
-  QuietThread([input, silence = absl::Seconds(orders->silence_seconds)] {
+  QuietThread([input, silence = absl::Seconds(orders.silence_seconds())] {
     PassSignalsOn(*input, silence);
   }).detach();
   const double started = UnixSeconds();
-  absl::StatusOr<int> status = Execute(orders->words);
+  absl::StatusOr<int> status = Execute({orders.words().begin(), orders.words().end()});
   if (!status.ok()) return InContext(OwnHostName(), status.status());
   // If the launcher lives and the connection heals, it will dial this host again.
   if (lost_launcher && *status == kExitRequeue) return SshLink::kBroken;
-  if (orders->recorded_job.empty()) return status;
-  const absl::StatusOr<RecordedRun> run = FindRun("last", orders->recorded_job);
-  if (run.ok() && run->history && run->history->written() >= started)
-    Tell(Farewell{run->id, run->history->SerializeAsString(),
-                  run->command ? run->command->SerializeAsString() : ""});
+  if (orders.recorded_job().empty()) return status;
+  const absl::StatusOr<RecordedRun> run = FindRun("last", orders.recorded_job());
+  if (run.ok() && run->history && run->history->written() >= started) SendRecord(*run);
   return status;
 }
 

@@ -1,5 +1,6 @@
 """rollcall run --hosts, through a real sshd."""
 
+import base64
 import json
 import os
 import signal
@@ -81,6 +82,20 @@ def test_only_chosen_variables_travel(lab, hosts):
         hosts.run(BOTH, "--export=MINE", "--", *show, env=env).ends().count("<WARN||it's mine|>")
         == 2
     )
+
+
+def test_words_and_variables_need_not_be_utf_8(lab, hosts):
+    latin = os.fsdecode(b"caf\xe9")
+    show = ["sh", "-c", 'printf %s "$MINE$0" | base64', latin]
+    output = hosts.run(BOTH, "--export=MINE", "--", *show, env={"MINE": latin}).ends()
+    assert output.count(base64.b64encode(b"caf\xe9" * 2).decode()) == 2
+
+
+# In Protobuf, the byte 0x23 opens a nested group.
+@pytest.mark.parametrize("garbage", [b"", b"\x23", b"\x81"])
+def test_a_tether_that_gets_no_orders_starts_nothing(lab, garbage):
+    told = lab.call("tether", input=base64.b64encode(garbage * 1_000_000).decode() + "\n")
+    assert (told.returncode, len(told.stdout.splitlines())) == (75, 1)
 
 
 @pytest.mark.parametrize("how", ["killed", "cut off"])

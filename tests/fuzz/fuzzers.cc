@@ -116,11 +116,7 @@ void Flags(std::string& input) {
 }
 
 void Tether(std::string& input) {
-  for (const std::string& line : {input, absl::Base64Escape(input)}) {
-    cli::Decode<cli::Greeting>(line);
-    cli::Decode<cli::Orders>(line);
-    cli::Decode<cli::Farewell>(line);
-  }
+  for (const std::string& line : {input, absl::Base64Escape(input)}) cli::DecodeLine(line);
 }
 
 // A part's file, from one line with the entries of its tensors and one with its index.

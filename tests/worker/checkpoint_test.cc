@@ -118,6 +118,18 @@ TEST(Manifest, RefusesAPathThatLeadsOutside) {
   }
 }
 
+TEST(Manifest, RefusesDeeplyNestedJson) {
+  const std::string text = fmt::format(
+      "rollcall-checkpoint 1\n{{\"time\":0,\"settings\":{{\"a\":{}}}}}\n", NestedJson());
+  EXPECT_THAT(ErrorOf(ParseManifest(text + "sha256 " + Sha256().Add(text).Hex() + "\n"), kDataLoss),
+              HasSubstr("malformed"));
+}
+
+TEST(Safetensors, RefusesDeeplyNestedJson) {
+  std::string file = FrameSafetensorsHeader(R"({"w":{"dtype":"U8","shape":)" + NestedJson() + "}}");
+  EXPECT_THAT(ErrorOf(ParseSafetensors(file), kDataLoss), HasSubstr("malformed"));
+}
+
 TEST(Safetensors, RoundTripsAndRefusesEveryCut) {
   std::vector<float> values = {1, 2, 3, 4, 5, 6};
   std::string file = SafetensorsHeader({{"w", {2, 3}, BufferOf(values)}});

@@ -168,6 +168,13 @@ TEST(Export, RefusesShardsThatDoNotAgree) {
               HasSubstr("does not fit its shape"));
 }
 
+TEST(Export, TakesDeeplyNestedJson) {
+  const std::string nest = NestedJson();
+  EXPECT_THAT(Must(Exported({{"ab", "[2]", R"(,"unknown":)" + nest}})), ::testing::EndsWith("ab"));
+  EXPECT_FALSE(Exported({{"ab", nest, ""}}).ok());
+  EXPECT_FALSE(Exported({{"ab", "[2]", R"(,"offset":)" + nest}}).ok());
+}
+
 // Orders a save of `step`, which ends as `done`. Gives the step that the agent warns of.
 uint64_t UnsavedAfter(Saver& saver, uint64_t step, const Done& done) {
   v1::SaveOrder order;

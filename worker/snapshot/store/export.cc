@@ -161,7 +161,9 @@ absl::StatusOr<std::string> Export(const std::string& path, const v1::Snapshot& 
   std::map<std::string, Weight> by_name;
   for (uint32_t rank = 0; rank < (snapshot.sharded() ? snapshot.world_size() : 1); ++rank) {
     const PartFile& own = parts.emplace_back(path + "/" + FileOf(static_cast<Part>(rank)));
-    const json modules = json::parse(own.Bytes("index")).at("weights");
+    const json index = json::parse(own.Bytes("index"));
+    // Not a copy: copying JSON recurses, and a file may nest it deeper than the stack goes.
+    const json& modules = index.at("weights");
     ASSIGN_OR_RETURN(module, ChooseModule(modules, module));
     for (const auto& [name, place] : modules.at(module).items())
       AddShard(by_name[name], place, own.Has(place.at("tensor")) ? own : replicated);
