@@ -1,7 +1,5 @@
 #include "coordinator/diagnosis/health_verdicts.h"
 
-#include <absl/strings/str_replace.h>
-
 #include "common/status.h"
 #include "common/text.h"
 
@@ -27,12 +25,8 @@ std::string DescribeAbsence(const Job& job, const std::vector<const Task*>& task
 
 Verdict JudgeLoss(const Job& job, const std::vector<const Task*>& tasks,
                   const std::string& consequence) {
-  const std::string clause =
-      tasks.size() == 1
-          ? consequence
-          : absl::StrReplaceAll(consequence, {{"its ", "their "}, {"with it", "with them"}});
   Verdict verdict(v1::Incident::TASK_LOST,
-                  fmt::format("{}, and {}.", DescribeAbsence(job, tasks), clause));
+                  fmt::format("{}, and {}.", DescribeAbsence(job, tasks), consequence));
   for (const Task* task : tasks) verdict.Blame(*task);
   verdict.evict = tasks;
   verdict.incident.set_remedy(

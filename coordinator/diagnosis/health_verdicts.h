@@ -8,7 +8,7 @@
 
 namespace rollcall::coordinator {
 
-// `consequence` says what made their silence a loss.
+// `consequence` says what made their silence a loss, in words that fit one task or several.
 Verdict JudgeLoss(const Job& job, const std::vector<const Task*>& tasks,
                   const std::string& consequence);
 Verdict JudgeSilence(const Job& job, const std::vector<const Task*>& tasks);

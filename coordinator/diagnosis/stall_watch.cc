@@ -123,7 +123,7 @@ std::optional<Verdict> StallWatch::InspectProgress(const std::vector<Member>& wi
   });
   if (!unheard.empty() && all_wait) {
     if (stalled < TimeToAct(PhaseBudget(job_.Members()))) return std::nullopt;
-    return JudgeLoss(job_, unheard, fmt::format("its peers have waited {}", Describe(stalled)));
+    return JudgeLoss(job_, unheard, fmt::format("the others have waited {}", Describe(stalled)));
   }
   if (witnesses.size() == job_.run.world_size() &&
       absl::c_all_of(witnesses, std::mem_fn(&Member::Done)))

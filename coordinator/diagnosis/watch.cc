@@ -58,7 +58,7 @@ std::optional<Verdict> Watch::InspectSilence(const std::vector<Member>& witnesse
 
   const absl::Duration idle = std::min(shortest, job_.now - LastProgress());
   if (!replaced.empty() && idle > job_.heartbeat_timeout) {
-    return JudgeLoss(job_, replaced, "a new agent waits for its place");
+    return JudgeLoss(job_, replaced, "a new agent waits to take over");
   }
   // If some witness shows its progress, the StallWatch decides.
   if (job_.kind.always_shows_progress && !witnesses.empty()) return std::nullopt;
@@ -72,7 +72,7 @@ std::optional<Verdict> Watch::InspectSilence(const std::vector<Member>& witnesse
                              return job_.IsSpare(task) && !job_.Suspect(task);
                            });
   if (all_wait && (job_.kind.takes_snapshots ? idle > stalls_.TimeToReplace() : replaceable))
-    return JudgeLoss(job_, silent, fmt::format("its peers have waited {}", Describe(idle)));
+    return JudgeLoss(job_, silent, fmt::format("the others have waited {}", Describe(idle)));
   if (idle > HangTimeout() && job_.options.hang_timeout) {
     return JudgeLoss(job_, silent, "--hang-timeout has passed");
   }
