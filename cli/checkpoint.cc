@@ -21,6 +21,11 @@ using checkpoint::Manifest;
 constexpr int kLookEveryMilliseconds = 200;
 constexpr absl::Duration kDefaultSettle = absl::Seconds(2);
 
+bool NamesTorchFile(std::string_view path) {
+  return path.ends_with(".pt") || path.ends_with(".pth") || path.ends_with(".bin") ||
+         path.ends_with(".ckpt");
+}
+
 // Names and manifests come from storage, and may hold control characters.
 void SayPlainly(const std::string& line) { Say(PlainText(line)); }
 
@@ -103,6 +108,12 @@ absl::StatusOr<int> Run(Arguments& arguments) {
     return kExitDone;
   }
   if (verb == "export" && words.size() == 3) {
+    if (NamesTorchFile(words[2])) {
+      return BadInput(
+          "an export is a safetensors file, which torch.load cannot read as {}; "
+          "end its name in .safetensors",
+          words[2]);
+    }
     ASSIGN_OR_RETURN(const std::string done,
                      snapshot::ExportWeights(words[1], words[2], arguments.Text("module"), Warn));
     SayPlainly(done);

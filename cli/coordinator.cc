@@ -72,6 +72,8 @@ absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& argu
   options.lease = arguments.Duration("lease").value_or(options.lease);
   if (options.lease < absl::Seconds(2) || options.lease > absl::Hours(1))
     arguments.Refuse("lease", "it lasts from 2s, which is the least that etcd grants, to 1h");
+  if (arguments.Has("lease") && !arguments.Has("etcd"))
+    arguments.Refuse("lease", "only a leader that --etcd elects has one");
   if (!spec.other_coordinators.empty() && !arguments.Has("etcd"))
     return BadInput(
         "the spec has more than one coordinator; give --etcd, which elects one of them");

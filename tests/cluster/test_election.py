@@ -127,6 +127,10 @@ def test_an_etcd_that_never_answers_is_named(lab):
     assert "nothing listens there" in lab.run(1, "test_rank", flags=flags).ends(75)
 
 
+def test_a_lease_needs_etcd(lab):
+    assert "--etcd elects" in lab.run(1, "true", flags=["--lease", "5s"]).ends(2)
+
+
 def test_several_coordinators_in_a_spec_need_etcd(lab):
     spec = {"worker": ["127.0.0.1:1"], "coordinator": ["127.0.0.1:2", "127.0.0.1:3"]}
     refused = lab.call("coordinator", env={"TF_CONFIG": json.dumps({"cluster": spec})})

@@ -262,6 +262,8 @@ def test_the_examples(lab, example):
     output = disturbed(lab, [PYTHON, ROOT / "examples" / example], workers=2, flags=SAVED).ends()
     assert "with no incident" in output
     assert lab.call("checkpoint", "export", "saved", "out.st").returncode == 0
+    refused = lab.call("checkpoint", "export", "saved", "out.pt")
+    assert refused.returncode == 2 and ".safetensors" in refused.stderr
 
 
 def test_protect_on_another_command(lab):
