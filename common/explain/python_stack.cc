@@ -133,6 +133,18 @@ constexpr auto kSigns = std::to_array<Sign>({
     {v1::Activity::NETWORK, Sign::kInnermost, "/socket.py", ""},
     {v1::Activity::NETWORK, Sign::kInnermost, "/ssl.py", ""},
     {v1::Activity::MODEL, Sign::kAnywhere, "/torch/nn/modules/module.py", "_call_impl"},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/numpy/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/scipy/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/sklearn/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/pandas/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/pyarrow/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/matplotlib/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/PIL/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/nltk/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/sacrebleu/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/rouge_score/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/jiwer/", ""},
+    {v1::Activity::COMPUTE, Sign::kInnermost, "-packages/pycocotools/", ""},
 });
 
 struct Finding {

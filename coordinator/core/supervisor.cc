@@ -142,7 +142,7 @@ void Supervisor::Scan(Messages& messages) {
   if (!run.outcome()) {
     if (run.Begun()) {
       lost_time_.Pass(job_.now,
-                      !faults_.empty() || watch_.stalled() || run.stage() != Stage::kRunning);
+                      !faults_.empty() || watch_.losing_time() || run.stage() != Stage::kRunning);
     }
     if (const auto leaving = drains_.AnswerRequestsToLeave(); !leaving.empty())
       ending_.BeginStop(MakeStop(SIGTERM, kExitRequeue, ListNames(leaving) + " got SIGTERM"));

@@ -13,8 +13,8 @@ namespace {
 
 // An agent reads a rank's use of the CPU about once a second, so it takes two to call it idle.
 constexpr double kIdleSeconds = 2;
-// An import or a compile may also wait, for a slow file system or for another rank's lock.
-constexpr double kIdleSecondsInStartUpWork = 30;
+// Slow work may also wait, for a slow file system or for another rank's lock.
+constexpr double kIdleSecondsInSlowWork = 30;
 constexpr double kSameStackSeconds = 1.5;
 
 constexpr const char* kRemedy =
@@ -30,7 +30,20 @@ bool Exiting(const Member& member) {
 bool AtWork(const Member& member) {
   return member.report->has_activity() && !IsWaiting(member) &&
          Of(member).idle_seconds() < kIdleSeconds &&
-         Of(member).same_stack_seconds() < kSameStackSeconds;
+         (Of(member).same_stack_seconds() < kSameStackSeconds || Of(member).productive());
+}
+
+// Whether there are ranks that neither wait for their peers nor exit, and `holds` for each.
+template <typename Predicate>
+bool AllAwaited(const std::vector<Member>& members, Predicate holds) {
+  const std::vector<Member> awaited = Select(
+      members, [](const Member& member) { return !Exiting(member) && !WaitsForPeers(member); });
+  return !awaited.empty() && absl::c_all_of(awaited, holds);
+}
+
+bool IdleInOnePlace(const Member& member) {
+  return std::min(Of(member).idle_seconds(), Of(member).same_stack_seconds()) >=
+         kIdleSecondsInSlowWork;
 }
 
 bool InRendezvous(const Member& member) { return Of(member).kind() == v1::Activity::RENDEZVOUS; }
@@ -75,8 +88,7 @@ bool AnyAtSlowWork(const std::vector<Member>& members) {
     switch (Of(member).kind()) {
       case v1::Activity::IMPORT:
       case v1::Activity::COMPILE:
-        return std::min(Of(member).idle_seconds(), Of(member).same_stack_seconds()) <
-               kIdleSecondsInStartUpWork;
+        return !IdleInOnePlace(member);
       case v1::Activity::SAVE:
       case v1::Activity::LOAD:
         return Of(member).idle_seconds() < kIdleSeconds;
@@ -87,14 +99,26 @@ bool AnyAtSlowWork(const std::vector<Member>& members) {
 }
 
 bool AllAtWork(const std::vector<Member>& members) {
-  return absl::c_all_of(members,
-                        [](const Member& member) { return Exiting(member) || AtWork(member); });
+  return absl::c_any_of(members, AtWork) && absl::c_all_of(members, [](const Member& member) {
+           return Exiting(member) || AtWork(member);
+         });
 }
 
 bool AwaitedAtWork(const std::vector<Member>& members) {
   return absl::c_any_of(members, AtWork) && absl::c_all_of(members, [](const Member& member) {
            return Exiting(member) || IsWaiting(member) || AtWork(member);
          });
+}
+
+bool AwaitedAreProductive(const std::vector<Member>& members) {
+  return AllAwaited(members, [](const Member& member) { return Of(member).productive(); });
+}
+
+bool AwaitedWaitForStorage(const std::vector<Member>& members) {
+  return AllAwaited(members, [](const Member& member) {
+    const v1::Activity::Kind kind = Of(member).kind();
+    return (kind == v1::Activity::SAVE || kind == v1::Activity::LOAD) && !IdleInOnePlace(member);
+  });
 }
 
 bool AnyInModel(const std::vector<Member>& members) {
@@ -156,6 +180,13 @@ std::optional<Verdict> JudgeOddRanks(const std::vector<Member>& members, absl::D
   verdict.compare_stacks = members.size() > 1;
   verdict.incident.set_remedy(left ? "Give every rank the same number of steps." : kRemedy);
   return verdict;
+}
+
+void WithholdBlame(v1::Incident& warning) {
+  warning.set_kind(v1::Incident::STALL);
+  warning.clear_culprits();
+  warning.clear_culprit_ranks();
+  warning.set_remedy(fmt::format("This looks like slow work, so nobody is blamed. {}", kRemedy));
 }
 
 Verdict JudgeStillness(const std::vector<Member>& members, absl::Duration still) {

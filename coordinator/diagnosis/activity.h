@@ -18,6 +18,10 @@ bool AnyAtSlowWork(const std::vector<Member>& members);
 bool AllAtWork(const std::vector<Member>& members);
 // The same for the ranks that wait in no collective, if there are any.
 bool AwaitedAtWork(const std::vector<Member>& members);
+// The ranks that the others wait for all do more than spin, as in computing a metric or an upload.
+bool AwaitedAreProductive(const std::vector<Member>& members);
+// They are all in a save or a load, and have not been idle in one place for long.
+bool AwaitedWaitForStorage(const std::vector<Member>& members);
 bool AnyInModel(const std::vector<Member>& members);
 
 // For how long no rank has moved. A rank that polls or waits for its peers has not, as long as
@@ -36,5 +40,7 @@ Stillness MeasureStillness(const std::vector<Member>& members);
 std::optional<Verdict> JudgeOddRanks(const std::vector<Member>& members, absl::Duration stalled);
 // The same, or else a stall with no culprit.
 Verdict JudgeStillness(const std::vector<Member>& members, absl::Duration still);
+// For ranks that may well be healthy. The warning still says who is waited for, and where.
+void WithholdBlame(v1::Incident& warning);
 
 }  // namespace rollcall::coordinator

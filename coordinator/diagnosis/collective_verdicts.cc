@@ -49,12 +49,12 @@ std::string Positions(const std::vector<Member>& members) {
   for (const auto& [place, group] : groups) {
     if (text.size() > 2000) return text + "...\n";
     const Member& member = group.front();
-    text +=
-        fmt::format("{}: {}, phase {}, step {}\n", RanksOf(group),
-                    LastCollective(member).number() == 0
-                        ? "before any collective"
-                        : (IsWaiting(member) ? "inside " : "after ") + Name(LastCollective(member)),
-                    member.report->progress().phase(), member.report->progress().step());
+    text += fmt::format(
+        "{}: {}, phase {}, step {}\n", RanksOf(group),
+        LastCollective(member).number() == 0
+            ? (member.report->has_state() ? "before any collective" : "seen in no collective")
+            : (IsWaiting(member) ? "inside " : "after ") + Name(LastCollective(member)),
+        member.report->progress().phase(), member.report->progress().step());
   }
   return text;
 }

@@ -71,6 +71,10 @@ absl::Duration StallWatch::HangTimeout() const {
                                          : absl::InfiniteDuration();
 }
 
+absl::Duration StallWatch::GivenHangTimeout() const {
+  return job_.options.hang_timeout.value_or(absl::InfiniteDuration());
+}
+
 absl::Duration StallWatch::TimeToReplace() const {
   const bool prompt = job_.kind.takes_snapshots && HangTimeout() != absl::InfiniteDuration();
   return prompt ? std::min(HangTimeout(),
@@ -103,6 +107,7 @@ std::optional<Verdict> StallWatch::InspectProgress(const std::vector<Member>& wi
   const absl::Duration stalled = seen - LastProgress();
   evaluating_ = stalled > kLeastEvaluation && (evaluating_ || AnyInModel(witnesses));
   if (stalled < TimeToWarn()) {
+    working_ = false;
     Clear();
     return std::nullopt;
   }
@@ -139,21 +144,27 @@ std::optional<Verdict> StallWatch::InspectProgress(const std::vector<Member>& wi
   }
 
   if (IsExcused(witnesses, stalled)) excused_ = job_.now;
+  if (ShowWork(witnesses) || AwaitedWaitForStorage(witnesses)) worked_ = job_.now;
   // Such work has gaps, in which the stack shows something else. An evaluation's are the longest.
   const absl::Duration gap =
-      evaluating_ && stalled < HangTimeout() ? kLeastStillness : kLeastWarning;
+      evaluating_ && stalled < GivenHangTimeout() ? kLeastStillness : kLeastWarning;
+  working_ = worked_ && job_.now - *worked_ < gap;
   if (excused_ && job_.now - *excused_ < gap && !NoStepSinceWarning()) return std::nullopt;
   return InspectHoldUp(witnesses, stalled);
+}
+
+bool StallWatch::ShowWork(const std::vector<Member>& witnesses) const {
+  // One rank often works while the others wait. But one that is only busy, and has not been seen in
+  // its model, may as well be in an endless loop.
+  return AwaitedAreProductive(witnesses) ||
+         (evaluating_ ? AwaitedAtWork(witnesses) : AllAtWork(witnesses));
 }
 
 bool StallWatch::IsExcused(const std::vector<Member>& witnesses, absl::Duration stalled) const {
   if (stalled >= StartUpBudget()) return false;
   if (AnyAtSlowWork(witnesses)) return true;
-  if (stalled >= HangTimeout()) return false;
-  // One rank often evaluates while the others wait. A rank that is busy alone, and has not been
-  // seen in its model, may as well be in an endless loop.
-  return evaluating_ ? AwaitedAtWork(witnesses)
-                     : stalled < StartUpBudget() / kBudgetPartToWarn && AllAtWork(witnesses);
+  if (stalled >= GivenHangTimeout()) return false;
+  return (evaluating_ || stalled < StartUpBudget() / kBudgetPartToWarn) && ShowWork(witnesses);
 }
 
 std::optional<Verdict> StallWatch::InspectHoldUp(const std::vector<Member>& witnesses,
@@ -169,7 +180,13 @@ std::optional<Verdict> StallWatch::InspectHoldUp(const std::vector<Member>& witn
   const Budget budget = hopeless ? Budget{} : PhaseBudget(witnesses);
   const bool still = budget.for_start_up && StillFor(witnesses) > absl::ZeroDuration();
   if (stalled < budget.time / kBudgetPartToWarn && !still) return std::nullopt;
-  return WarnOrAct(std::move(verdict), stalled > TimeToAct(budget));
+  // Only a limit that the user has set ends ranks that are at work.
+  const bool limited =
+      job_.options.hang_timeout || (budget.for_start_up && job_.options.startup_timeout);
+  const bool overdue = stalled > TimeToAct(budget) && (limited || !working_);
+  if (working_ && !overdue && verdict.incident.kind() == v1::Incident::RANK_STUCK)
+    WithholdBlame(verdict.incident);
+  return WarnOrAct(std::move(verdict), overdue);
 }
 
 absl::Duration StallWatch::StillFor(const std::vector<Member>& witnesses) const {
@@ -268,6 +285,8 @@ void StallWatch::Reset() {
   board_.Clear(Topic::kStall, "its generation ended");
   past_stall_.reset();
   excused_.reset();
+  worked_.reset();
+  working_ = false;
   stillness_ = absl::ZeroDuration();
 }
 

@@ -31,6 +31,8 @@ class StallWatch {
   // The stall that the group is in, or was in a moment ago with no step since. Null if none.
   const v1::Incident* RecentStall() const;
   bool NoStepSinceWarning() const;
+  // No step ends, but the ranks that hold the group up seem to be at work.
+  bool working() const { return working_; }
   Instant LastProgress() const { return std::max(job_.LastProgress(), thawed_); }
   // Infinite if stalls are not acted on.
   absl::Duration HangTimeout() const;
@@ -45,6 +47,8 @@ class StallWatch {
   };
 
   std::optional<Verdict> InspectProgress(const std::vector<Member>& witnesses);
+  // Whether the ranks that hold the group up look healthy at this moment.
+  bool ShowWork(const std::vector<Member>& witnesses) const;
   // Whether work that is slow by nature explains the lack of progress.
   bool IsExcused(const std::vector<Member>& witnesses, absl::Duration stalled) const;
   std::optional<Verdict> InspectHoldUp(const std::vector<Member>& witnesses,
@@ -60,6 +64,8 @@ class StallWatch {
 
   bool Unheard(const Task& task) const;
   Budget PhaseBudget(const std::vector<Member>& members) const;
+  // Infinite unless the user has set one.
+  absl::Duration GivenHangTimeout() const;
   absl::Duration StartUpBudget() const;
   absl::Duration TimeToWarn() const;
   absl::Duration TimeToAct(const Budget& budget) const;
@@ -74,6 +80,9 @@ class StallWatch {
   Instant thawed_;
   // The last time at which IsExcused held.
   std::optional<Instant> excused_;
+  // The last time at which they showed work or waited for storage, and whether that is recent.
+  std::optional<Instant> worked_;
+  bool working_ = false;
   // Since the last progress, some rank has been seen in its model's forward pass.
   bool evaluating_ = false;
 

@@ -26,6 +26,8 @@ class Watch {
   const Stacks& stacks() const { return stalls_.stacks(); }
 
   bool stalled() const { return board_.Find(Topic::kStall) != nullptr; }
+  // Slow work, such as an evaluation, is no time lost.
+  bool losing_time() const { return stalled() && !stalls_.working(); }
   bool any_silent() const { return board_.Find(Topic::kSilence) != nullptr; }
   const v1::Incident* RecentStall() const { return stalls_.RecentStall(); }
   Instant LastProgress() const { return stalls_.LastProgress(); }

@@ -48,11 +48,39 @@ for step in range(9):
     optimizer.step()
 """
 
+SCORES_AND_SAVES = """
+import os, time, numpy, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters())
+def score(end):
+    while time.monotonic() < end: numpy.argsort(numpy.random.rand(300_000))
+class Bucket:
+    def write(self, data):
+        while not os.path.exists("finish"): time.sleep(0.05)
+    def flush(self): pass
+for step in range(9):
+    if step == 6 and dist.get_rank() == 0:
+        score(time.monotonic() + 7)
+        torch.save(model.state_dict(), Bucket())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+"""
+
 
 def test_a_rank_that_evaluates_alone_is_not_blamed_but_one_that_spins_is(lab):
     lab.run(3, PYTHON, lab.script(ALONE_AT_WORK))
     (incident,) = lab.until("an incident", lambda status: status["incidents"])["incidents"]
     assert (incident["kind"], incident["culprit_ranks"]) == ("RANK_STUCK", [1])
+
+
+def test_a_metric_and_a_save_that_waits_for_its_storage_blame_nobody(lab):
+    job = lab.run(3, PYTHON, lab.script(SCORES_AND_SAVES))
+    (incident,) = lab.summary("has not entered")["incidents"]
+    assert (incident["kind"], incident["culprits"]) == ("STALL", [])
+    lab.summary("saving a checkpoint")
+    assert "in score" not in job.output
+    assert "succeeded" in lab.finish(job)
 
 
 def test_under_nccl_a_rank_that_does_not_enqueue_is_named(lab):

@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from frameworks import long, needs_frameworks
+from frameworks import PYTHON, long, needs_frameworks
 from protected import assert_exact, command, disturbed, restored_steps, results, undisturbed
 
 pytestmark = needs_frameworks
@@ -39,6 +39,39 @@ def test_other_loops_and_layouts(lab, uses, workers, ranks):
 @pytest.mark.parametrize(("fault", "flags"), [("freeze", []), ("stall", ["--hang-timeout", "8s"])])
 def test_a_rank_that_is_stuck(lab, fault, flags):
     assert_exact(lab, command("loop"), f"{fault}:2:17", flags=flags)
+
+
+# Both pauses outlast the default group's time-out, and PyTorch alone would sit them out.
+PATIENT = """
+import datetime, time, numpy, rollcall, torch, torch.distributed as dist
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=15))
+%s
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+optimizer = torch.optim.SGD(model.parameters())
+for step in rollcall.protect(model=model, optimizer=optimizer).steps(9):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    end = time.monotonic() + 22
+    if step == 5:
+        %s
+"""
+
+
+@long
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ("", "while time.monotonic() < end: numpy.argsort(numpy.random.rand(300_000))"),
+        (
+            "patient = dist.new_group(timeout=datetime.timedelta(hours=2))",
+            "time.sleep(22 * (dist.get_rank() == 0)); dist.barrier(patient)",
+        ),
+    ],
+    ids=["at-work", "patient-group"],
+)
+def test_a_pause_that_pytorch_allows_ends_nothing(lab, parts):
+    output = lab.run(3, PYTHON, lab.script(PATIENT % parts)).ends()
+    assert "generation 2" not in output and "succeeded" in output
 
 
 @long

@@ -61,6 +61,33 @@ def test_a_slow_import_or_exit_after_steps_is_no_incident(lab, work):
     assert "with no incident" in run(lab, STEPS + work, flags=["--hang-timeout", "3s"]).ends()
 
 
+def test_an_upload_between_steps_is_no_incident(lab):
+    upload = "subprocess.run('timeout 7 sha256sum /dev/zero', shell=True)"
+    assert "with no incident" in run(lab, STEPS + upload, workers=1).ends()
+
+
+def test_long_work_is_told_with_no_blame_until_it_stops(lab):
+    text = """
+while not os.path.exists("stop"):
+    with open("/dev/null", "wb") as file: file.write(bytes(1 << 20))
+    time.sleep(0.05)
+wait_for_lock()
+"""
+    # Work is excused for a tenth of the start-up budget.
+    run(lab, STEPS + text, workers=1, flags=["--startup-timeout", "40s"])
+    status = lab.until("an incident", lambda status: status["incidents"])
+    (told,) = status["incidents"]
+    assert (told["kind"], told["culprits"]) == ("STALL", [])
+    lab.script("", "stop")
+    lab.incident("RANK_STUCK", culprit_ranks=[0])
+
+
+def test_a_hang_timeout_that_is_given_ends_work_too(lab):
+    upload = "subprocess.run('timeout 60 sha256sum /dev/zero', shell=True)"
+    output = run(lab, STEPS + upload, workers=1, flags=["--hang-timeout", "4s"]).ends(1)
+    assert re.search("The job failed: worker:0 .*child process", output)
+
+
 def test_stacks_have_the_children_and_no_import_machinery(lab):
     lab.script("import __main__\n__main__.start()", "setup_data.py")
     text = """

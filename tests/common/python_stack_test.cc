@@ -45,6 +45,14 @@ TEST(PythonStack, CodeThatALibraryCallsBackIsNotThatLibrarysWait) {
             v1::Activity::OTHER);
 }
 
+TEST(PythonStack, TellsComputingFromAWaitForTheGpu) {
+  const std::string own = "score at /code/train.py:3\n";
+  EXPECT_EQ(KindOfActivity("sort at /e/site-packages/numpy/core.py:1\n" + own),
+            v1::Activity::COMPUTE);
+  EXPECT_EQ(KindOfActivity("synchronize at /e/site-packages/torch/cuda/__init__.py:1\n" + own),
+            v1::Activity::OTHER);
+}
+
 TEST(PythonStack, ReadsTheLastTracebackAndFoldsImports) {
   const std::string text =
       "Stack (most recent call first):\n  File \"old.py\", line 1 in stale\n"

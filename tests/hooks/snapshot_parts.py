@@ -159,7 +159,8 @@ class Training(unittest.TestCase):
         backend.get_error.return_value.name = "TIMEOUT"
         group = mock.Mock(_device_types=["cuda"], **{"_get_backend.return_value": backend})
         world = torch.distributed.distributed_c10d._world
-        with mock.patch.dict(world.pg_map, {group: None}), mock.patch.object(groups, "_has_group"):
+        formed = mock.patch.object(torch.distributed, "is_initialized")
+        with mock.patch.dict(world.pg_map, {group: None}), formed:
             self.assertIn("TIMEOUT", groups.find_doubt())
             backend.get_error.return_value.name = "SUCCESS"
             self.assertEqual(groups.find_doubt(), "")

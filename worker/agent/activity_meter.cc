@@ -48,6 +48,8 @@ void ActivityMeter::NoteProgress(Instant now) {
   stack_.clear();
   activity_.Clear();
   last_.reset();
+  produced_.reset();
+  seen_computing_ = false;
 }
 
 void ActivityMeter::NoteStack(std::string frames, Instant now) {
@@ -56,6 +58,7 @@ void ActivityMeter::NoteStack(std::string frames, Instant now) {
   activity_.set_kind(KindOfActivity(stack_));
   // A forward pass is work, however little of it falls to the CPU.
   if (activity_.kind() == v1::Activity::MODEL) worked_ = now;
+  seen_computing_ = seen_computing_ || activity_.kind() == v1::Activity::COMPUTE;
   activity_.set_place(PlainText(OwnFrame(stack_).substr(0, 200)));
 }
 
@@ -70,20 +73,25 @@ void ActivityMeter::Read(pid_t pid, Instant now) {
   Reading reading{.time = now,
                   .own = WorkOf(pid),
                   .switches = SumOf(ReadProc(pid, "status"), "voluntary_ctxt_switches")};
+  const auto seconds = [&] { return absl::ToDoubleSeconds(now - last_->time); };
+  const auto moved_data = [&](const Work& before, const Work& after) {
+    return after.bytes - before.bytes > kLeastBytesPerSecond * seconds();
+  };
   const auto worked = [&](const Work& before, const Work& after) {
-    const double seconds = absl::ToDoubleSeconds(now - last_->time);
-    return after.cpu_seconds - before.cpu_seconds > kLeastShareOfCore * seconds ||
-           after.bytes - before.bytes > kLeastBytesPerSecond * seconds;
+    return after.cpu_seconds - before.cpu_seconds > kLeastShareOfCore * seconds() ||
+           moved_data(before, after);
   };
   if (last_ && worked(last_->own, reading.own)) {
     worked_ = now;
+    if (seen_computing_ || moved_data(last_->own, reading.own)) produced_ = now;
   } else {
     Work& total = reading.descendants.emplace(Work{});
     for (const pid_t descendant : DescendantsOf(pid, kMostDescendants)) {
       const Work work = WorkOf(descendant);
       total = {total.cpu_seconds + work.cpu_seconds, total.bytes + work.bytes};
     }
-    if (last_ && last_->descendants && worked(*last_->descendants, total)) worked_ = now;
+    if (last_ && last_->descendants && worked(*last_->descendants, total))
+      produced_ = worked_ = now;
   }
   const bool woke = last_ && last_->switches != reading.switches;
   if (!std::exchange(signalled_, false) &&
@@ -104,6 +112,8 @@ std::optional<v1::Activity> ActivityMeter::Measure(pid_t pid, Instant now) {
   activity_.set_same_stack_seconds(absl::ToDoubleSeconds(now - moved_));
   activity_.set_idle_seconds(since(worked_));
   activity_.set_blocked_seconds(since(ran_));
+  // One reading with no work may be chance.
+  activity_.set_productive(produced_ && last_->time - *produced_ < 2 * kReadEvery);
   return activity_;
 }
 

@@ -51,6 +51,9 @@ class ActivityMeter {
   Instant moved_;
   Instant worked_;
   Instant ran_;
+  // When it was last productive, if it has been since its last progress.
+  std::optional<Instant> produced_;
+  bool seen_computing_ = false;
   bool signalled_ = false;
 };
 

@@ -7,7 +7,16 @@ from harness import PATIENCE
 
 from common import PEERS, PYTHON, Row, scratch
 
-HABITS = ["slow-import", "evaluation", "lone-evaluation", "save", "last-save", "uneven-steps"]
+HABITS = [
+    "slow-import",
+    "evaluation",
+    "lone-evaluation",
+    "metric",
+    "save",
+    "upload",
+    "last-save",
+    "uneven-steps",
+]
 SPINNERS = 6
 
 

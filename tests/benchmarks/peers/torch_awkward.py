@@ -2,6 +2,7 @@
 
 import os
 import random
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,7 @@ if "slow-import" in HABITS and RANK == 1:
     sys.path.insert(0, ".")
     import slow_package  # noqa: F401
 
+import numpy  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
@@ -35,6 +37,17 @@ def evaluate(module):
             module(torch.randn(512, 64)).sum().item()
             time.sleep(0.003)
     module.train()
+
+
+def score():
+    for _ in for_long():
+        numpy.argsort(numpy.random.rand(300_000)).cumsum()
+
+
+def upload():
+    piece = "head -c 65536 /dev/zero; sleep 0.1"
+    script = f"for _ in $(seq {10 * LONG_SECONDS}); do {piece}; done"
+    subprocess.run(["sh", "-c", script], stdout=subprocess.DEVNULL, check=True)
 
 
 class SlowDisk:
@@ -79,6 +92,10 @@ def main():
             evaluate(model.module)
         if "save" in HABITS and RANK == 0:
             save(model.module)
+        if "metric" in HABITS and RANK == 0:
+            score()
+        if "upload" in HABITS and RANK == 0:
+            upload()
         dist.barrier()
     if "last-save" in HABITS and RANK == 0:
         save(model.module)

@@ -12,20 +12,24 @@ import torch
 NEVER_ABORTS = "3"
 
 
-def _backends(group: Any) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
-
-
-def _has_group() -> bool:
-    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+def _backends() -> list[Any]:
+    """Of all groups."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    return [
+        group._get_backend(device)
+        for group in list(torch.distributed.distributed_c10d._world.pg_map)
+        for device in getattr(group, "_device_types", ())
+    ]
 
 
 def timeout_seconds() -> float:
-    """The default group's. Zero if there is none, or it does not say."""
+    """The longest of any group. Zero if there is none, or they do not say.
+
+    A program that makes a patient group means to wait in it for that long.
+    """
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
-        if _has_group():
-            backends = _backends(torch.distributed.group.WORLD)
-            return float(min(each.options._timeout for each in backends).total_seconds())
+        return float(max(each.options._timeout for each in _backends()).total_seconds())
     return 0.0
 
 
@@ -34,18 +38,15 @@ def find_doubt() -> str:
 
     PyTorch's watchdog records an error before it aborts.
     """
-    if not _has_group():
-        return ""
-    for group in list(torch.distributed.distributed_c10d._world.pg_map):
-        for backend in _backends(group) if hasattr(group, "_device_types") else ():
-            if hasattr(backend, "get_error"):
-                if (error := backend.get_error().name) != "SUCCESS":
-                    return f"a process group has failed ({error})"
-            elif backend.name() == "nccl" and not _never_aborts():
-                return (
-                    f"PyTorch {torch.__version__} does not tell whether NCCL has aborted. Set "
-                    f"TORCH_NCCL_ASYNC_ERROR_HANDLING={NEVER_ABORTS}, or use a newer release"
-                )
+    for backend in _backends():
+        if hasattr(backend, "get_error"):
+            if (error := backend.get_error().name) != "SUCCESS":
+                return f"a process group has failed ({error})"
+        elif backend.name() == "nccl" and not _never_aborts():
+            return (
+                f"PyTorch {torch.__version__} does not tell whether NCCL has aborted. Set "
+                f"TORCH_NCCL_ASYNC_ERROR_HANDLING={NEVER_ABORTS}, or use a newer release"
+            )
     return ""
 
 
