@@ -91,21 +91,22 @@ bool HasCredential(const grpc::ServerContext& context, const Credentials& creden
                      kBearerPrefix + credentials.token);
 }
 
-grpc::ChannelArguments DirectChannelArguments() {
+grpc::ChannelArguments DirectChannelArguments(absl::Duration dial_timeout) {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   // Despite its name, this is how long one attempt to connect may take.
-  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 3000);
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
+                   static_cast<int>(absl::ToInt64Milliseconds(dial_timeout)));
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   return arguments;
 }
 
-std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address,
-                                           const Credentials& credentials) {
+std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address, const Credentials& credentials,
+                                           absl::Duration dial_timeout) {
   const std::optional<Credentials::Tls>& tls = credentials.tls;
-  grpc::ChannelArguments arguments = DirectChannelArguments();
+  grpc::ChannelArguments arguments = DirectChannelArguments(dial_timeout);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPingTimeoutMilliseconds);
   arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);

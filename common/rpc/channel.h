@@ -1,6 +1,7 @@
 // The settings of both ends of a connection to the coordinator.
 #pragma once
 
+#include <absl/time/time.h>
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/server_builder.h>
@@ -37,10 +38,14 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentialsFor(const Credentials&
 // Whether the caller has shown a certificate under TLS, or otherwise the token.
 bool HasCredential(const grpc::ServerContext& context, const Credentials& credentials);
 
+// How long one attempt to connect may take.
+inline constexpr absl::Duration kUsualDialTimeout = absl::Seconds(3);
+
 // For a connection of its own, that ignores proxy variables and looks the name up afresh.
-grpc::ChannelArguments DirectChannelArguments();
+grpc::ChannelArguments DirectChannelArguments(absl::Duration dial_timeout = kUsualDialTimeout);
 // Such a connection to the coordinator.
-std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address, const Credentials& credentials);
+std::shared_ptr<grpc::Channel> OpenChannel(const HostPort& address, const Credentials& credentials,
+                                           absl::Duration dial_timeout = kUsualDialTimeout);
 
 void AddToken(grpc::ClientContext& context, const Credentials& credentials);
 

@@ -1,5 +1,6 @@
 """Clients that take more than their share, and low limits on open files."""
 
+import json
 import re
 import resource
 import selectors
@@ -308,3 +309,24 @@ def test_no_time_is_spent_on_connections_that_gave_up_waiting(lab):
         coordinator.send_signal(signal.SIGCONT)
         # gRPC greets each connection that it is given.
         assert waiting.recv(100) and not gone.recv(100)
+
+
+def test_an_agent_of_a_large_job_keeps_its_place_in_the_queue(lab):
+    def dialled_by_one_of(count):
+        with socket.create_server(("127.0.0.1", 0)) as port:
+            port.settimeout(PATIENCE)
+            workers = [f"127.1.{index // 250}.{1 + index % 250}:2222" for index in range(count)]
+            cluster = {"worker": workers, "coordinator": [f"127.0.0.1:{port.getsockname()[1]}"]}
+            spec = lab.script(json.dumps({"cluster": cluster}), f"{count}.json")
+            lab.start("worker", "--cluster", spec, "--task", "worker:0", "--", "true")
+            return port.accept()[0]
+
+    # Neither is ever greeted, and the later one hangs up first.
+    with dialled_by_one_of(60_000) as large, dialled_by_one_of(1) as small:
+        small.settimeout(PATIENCE)
+        while small.recv(1000):
+            pass
+        large.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            while large.recv(1000):
+                pass

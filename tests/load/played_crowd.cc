@@ -23,7 +23,8 @@ class PlayedCrowd : public Crowd {
       const auto send = [this, i](const v1::AgentMessage& message, bool urgent) {
         Send(i, message, urgent);
       };
-      hosts_.push_back({PlayedAgent(i, options.ranks, training_, send), agent::Redial(i)});
+      hosts_.push_back(
+          {PlayedAgent(i, options.ranks, training_, send), agent::Redial(i, options.agents)});
       hosts_.back().agent.ShowGpuHealth();
       if (options.protect) hosts_.back().agent.Protect();
     }

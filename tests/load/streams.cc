@@ -7,6 +7,7 @@
 #include "common/rpc/channel.h"
 #include "common/rpc/completion.h"
 #include "proto/coordinator.grpc.pb.h"
+#include "worker/agent/core/timing.h"
 
 namespace rollcall::load {
 namespace {
@@ -18,7 +19,9 @@ class GrpcStreams : public Streams {
 
   void Open(size_t index) override {
     auto call = std::make_shared<Call>();
-    call->stub = v1::Coordinator::NewStub(OpenChannel({"127.0.0.1", port_}, credentials_));
+    const absl::Duration timeout =
+        kUsualDialTimeout + agent::Redial(0, calls_.size()).TimeInQueue();
+    call->stub = v1::Coordinator::NewStub(OpenChannel({"127.0.0.1", port_}, credentials_, timeout));
     AddToken(call->context, credentials_);
     call->stream = call->stub->PrepareAsyncSession(&call->context, &queue_);
     call->stream->StartCall(Then([this, index, call](bool ok) {

@@ -48,7 +48,8 @@ class Agent {
         signals_(std::move(signals)),
         snapshots_(core_options.snapshots.port, options.credentials, options.checkpoint_dir),
         core_(std::move(core_options), Instant::Now()),
-        connection_(Connection::Start(options.coordinator, options.failover, options.credentials)),
+        connection_(Connection::Start(options.coordinator, options.failover, options.credentials,
+                                      options.spec ? options.spec->tasks.size() : 0)),
         standbys_(options.preload ? rank_count_ : 0, options.command),
         warm_spare_(rank_count_, options.command, environment_),
         health_(plan.watched_gpus) {

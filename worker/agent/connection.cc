@@ -25,8 +25,10 @@ constexpr size_t kMaxQueued = 4096;
 class GrpcConnection : public Connection {
  public:
   GrpcConnection(HostPort coordinator, const std::optional<Failover>& failover,
-                 Credentials credentials)
-      : coordinator_(std::move(coordinator)), credentials_(std::move(credentials)) {
+                 Credentials credentials, size_t tasks)
+      : coordinator_(std::move(coordinator)),
+        credentials_(std::move(credentials)),
+        redial_(RandomId(), tasks) {
     if (failover) search_.emplace(*failover, [this] { Move(); });
     thread_ = std::thread([this] { Run(); });
   }
@@ -83,7 +85,8 @@ class GrpcConnection : public Connection {
     const absl::StatusOr<HostPort> address = search_ ? search_->leader() : coordinator_;
     if (!address.ok()) return Post({Event::Kind::kClosed, {}, Message(address.status())});
     // A new channel each time, or gRPC's own back-off and name cache would delay the return.
-    const auto stub = v1::Coordinator::NewStub(OpenChannel(*address, credentials_));
+    const auto stub = v1::Coordinator::NewStub(
+        OpenChannel(*address, credentials_, kUsualDialTimeout + redial_.TimeInQueue()));
     grpc::ClientContext context;
     AddToken(context, credentials_);
     {
@@ -165,7 +168,7 @@ class GrpcConnection : public Connection {
 
   std::optional<LeaderSearch> search_;
   // Only for the thread.
-  Redial redial_{RandomId()};
+  Redial redial_;
   std::thread thread_;
 };
 
@@ -173,9 +176,10 @@ class GrpcConnection : public Connection {
 
 std::unique_ptr<Connection> Connection::Start(HostPort coordinator,
                                               const std::optional<Failover>& failover,
-                                              Credentials credentials) {
+                                              Credentials credentials, size_t tasks) {
   ConfigureGrpc();
-  return std::make_unique<GrpcConnection>(std::move(coordinator), failover, std::move(credentials));
+  return std::make_unique<GrpcConnection>(std::move(coordinator), failover, std::move(credentials),
+                                          tasks);
 }
 
 }  // namespace rollcall::agent

@@ -23,10 +23,11 @@ class Connection {
     std::string leader;
   };
 
-  // With `failover` it dials whichever coordinator leads, and moves when another does.
+  // With `failover` it dials whichever coordinator leads, and moves when another does. `tasks` is
+  // the spec's count, or zero.
   static std::unique_ptr<Connection> Start(HostPort coordinator,
                                            const std::optional<Failover>& failover,
-                                           Credentials credentials);
+                                           Credentials credentials, size_t tasks);
   // Gives queued messages a moment to leave.
   virtual ~Connection() = default;
 

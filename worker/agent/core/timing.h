@@ -18,7 +18,8 @@ inline absl::Duration HeartbeatPause(absl::Duration interval, bool urgent, Seede
 
 class Redial {
  public:
-  explicit Redial(uint64_t seed) : random_(seed) {}
+  // `tasks` is zero for an agent that has no spec.
+  Redial(uint64_t seed, size_t tasks) : random_(seed), tasks_(tasks) {}
 
   // The coordinator has answered. It asks for rarer heartbeats the more agents it has.
   void OnDirective(absl::Duration heartbeat_interval) {
@@ -34,11 +35,17 @@ class Redial {
     return pause_ + spread_ * random_.Uniform();
   }
 
+  // For how much longer than usual to wait for a connection. A large job's agents queue at the
+  // coordinator's port. If they gave up before their turn and queued again, none would get in.
+  absl::Duration TimeInQueue() const { return std::max(kTimeToAdmit * tasks_, spread_); }
+
  private:
+  static constexpr absl::Duration kTimeToAdmit = absl::Milliseconds(1);
   static constexpr absl::Duration kFirstPause = absl::Milliseconds(5);
   static constexpr absl::Duration kLongestPause = absl::Milliseconds(250);
 
   SeededRandom random_;
+  size_t tasks_;
   absl::Duration pause_;
   absl::Duration spread_;
 };
