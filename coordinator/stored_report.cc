@@ -3,11 +3,27 @@
 #include <algorithm>
 
 namespace rollcall::coordinator {
+namespace {
 
-void StoredReport::Set(std::shared_ptr<const v1::Report> report) {
+using google::protobuf::Arena;
+
+// Room for the report of healthy ranks. Any other takes further blocks.
+constexpr size_t kBytesForTask = 512;
+constexpr size_t kBytesForRank = 544;
+constexpr size_t kBytesInFurtherBlocks = 1024;
+
+}  // namespace
+
+void StoredReport::Set(const v1::Report& report) {
   Clear();
-  report_ = std::move(report);
-  for (const v1::RankReport& rank : report_->ranks())
+  google::protobuf::ArenaOptions options;
+  options.start_block_size = kBytesForTask + kBytesForRank * report.ranks_size();
+  options.max_block_size = kBytesInFurtherBlocks;
+  arena_ = std::make_unique<Arena>(options);
+  auto* copy = Arena::CreateMessage<v1::Report>(arena_.get());
+  copy->MergeFrom(report);
+  report_ = copy;
+  for (const v1::RankReport& rank : report.ranks())
     progress_mark_ += rank.progress().version() + rank.launch();
 }
 
@@ -21,7 +37,8 @@ const v1::Collectives& StoredReport::CollectivesOf(const v1::RankReport& rank) c
         collectives_.push_back(collectives_.back());
         continue;
       }
-      const auto& parsed = collectives_.emplace_back(std::make_shared<v1::Collectives>());
+      v1::Collectives* parsed =
+          collectives_.emplace_back(Arena::CreateMessage<v1::Collectives>(arena_.get()));
       if (!parsed->ParseFromString(bytes)) parsed->Clear();
     }
   }

@@ -59,7 +59,7 @@ void Tasks::Seat(const Task& task, const v1::Hello& hello) {
   seat.pid = hello.pid();
   seat.rank_count = hello.rank_count();
   seat.machine = hello.has_machine() ? std::optional(hello.machine()) : std::nullopt;
-  seat.report.Set(std::make_shared<v1::Report>(hello.report()));
+  seat.report.Set(hello.report());
   seat.last_claimed.reset();
   // A newly started agent suggests that somebody has mended its host.
   if (hello.assignment().run() == 0) {

@@ -142,9 +142,7 @@ class Tasks {
   void Disconnect(const Task& task) { Edit(task).connection.reset(); }
   void NoteHeard(const Task& task, Instant now) { Edit(task).last_heard = now; }
   void NoteReturn(const Task& task, Instant now) { last_return_ = Edit(task).last_return = now; }
-  void StoreReport(const Task& task, std::shared_ptr<const v1::Report> report) {
-    Edit(task).report.Set(std::move(report));
-  }
+  void StoreReport(const Task& task, const v1::Report& report) { Edit(task).report.Set(report); }
 
   void SetAssignment(const Task& task, v1::Assignment assignment);
   void SetMember(const Task& task, bool member) { Edit(task).member = member; }

@@ -31,8 +31,7 @@ v1::CoordinatorMessage& Core::SendTo(ConnectionId connection) {
   return effects_.send.emplace_back(connection, v1::CoordinatorMessage()).second;
 }
 
-void Core::OnMessage(ConnectionId from, const SharedMessage& shared) {
-  const v1::AgentMessage& message = *shared;
+void Core::OnMessage(ConnectionId from, const v1::AgentMessage& message) {
   const Task* task = TaskOf(from);
   if (task == nullptr) {
     if (message.has_hello() && !connections_.contains(from)) OnHello(from, message.hello());
@@ -41,7 +40,7 @@ void Core::OnMessage(ConnectionId from, const SharedMessage& shared) {
   if (job().options.leader && message.has_report() &&
       message.report().revision() == task->report->revision())
     SendTo(from);
-  supervisor_->OnMessage(*task, shared);
+  supervisor_->OnMessage(*task, message);
   if (message.has_request()) OnRequest(from, *task, message.request());
   if (message.has_roster_request() && task->member && job().run.Is(message.roster_request())) {
     if (std::optional<v1::Roster> roster = RosterOf(job()))

@@ -33,7 +33,7 @@ class Core {
 
   // On average these take no longer in a large job than in a small one. They leave the decisions to
   // Advance.
-  void OnMessage(ConnectionId from, const SharedMessage& shared);
+  void OnMessage(ConnectionId from, const v1::AgentMessage& message);
   void OnDisconnected(ConnectionId connection);
   void OnSignal(int signal);
   // Logs a call that the server turned away, but not more than one in a while.

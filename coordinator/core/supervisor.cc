@@ -57,7 +57,7 @@ std::variant<const Task*, v1::Refusal> Supervisor::Admit(ConnectionId from,
   job_.tasks.Connect(task, from);
   job_.tasks.NoteHeard(task, job_.now);
   directives_.OnConnected(task);
-  OnReport(task, std::make_shared<v1::Report>(hello.report()));
+  OnReport(task, hello.report());
   return &task;
 }
 
@@ -67,22 +67,20 @@ void Supervisor::NoteReturn(const Task& task) {
   if ((task.member || job_.run.adopted()) && !again) job_.tasks.NoteReturn(task, job_.now);
 }
 
-void Supervisor::OnMessage(const Task& task, const SharedMessage& shared) {
-  const v1::AgentMessage& message = *shared;
+void Supervisor::OnMessage(const Task& task, const v1::AgentMessage& message) {
   job_.tasks.NoteHeard(task, job_.now);
   directives_.OnMessage(task, message);
   if (message.has_hello()) pacer_.NoteChange();
-  if (message.has_report()) OnReport(task, {shared, &message.report()});
+  if (message.has_report()) OnReport(task, message.report());
   if (message.has_stack() && task.member && task.Has(Rank{message.stack().rank()}))
     watch_.stacks().Add(message.stack());
 }
 
-void Supervisor::OnReport(const Task& task, const std::shared_ptr<const v1::Report>& shared) {
-  const v1::Report& report = *shared;
+void Supervisor::OnReport(const Task& task, const v1::Report& report) {
   if (report.sequence() < task.report->sequence()) return;
   if (report.revision() != task.report->revision()) pacer_.NoteChange();
   const uint64_t mark = task.report.progress_mark();
-  job_.tasks.StoreReport(task, shared);
+  job_.tasks.StoreReport(task, report);
   Steps& steps = job_.steps;
   if (task.member && task.report.progress_mark() != mark) steps.last_change = job_.now;
 
@@ -353,7 +351,7 @@ void Supervisor::AwaitFence() {
   if (!holdouts) return;
   if (!holdouts->ranks.empty()) ActOn(JudgeUnresponsive(job_, holdouts->ranks));
   if (!holdouts->tasks.empty()) {
-    ActOn(JudgeLoss(job_, holdouts->tasks, "the others cannot go on"));
+    ActOn(JudgeLoss(job_, holdouts->tasks, "its peers cannot go on with it"));
     // Exits that waited for this verdict.
     faults_.AddCrashes(*recovery_);
   }

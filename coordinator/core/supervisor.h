@@ -31,7 +31,7 @@ class Supervisor {
   // Makes the agent its task's holder on this connection, or says why not.
   std::variant<const Task*, v1::Refusal> Admit(ConnectionId from, const v1::Hello& hello);
   // Anything from a holder. Requests for keys and rosters are left to the caller.
-  void OnMessage(const Task& task, const SharedMessage& shared);
+  void OnMessage(const Task& task, const v1::AgentMessage& message);
   void OnDisconnected(const Task& task);
 
   // Set if the run was adopted by mistake, and another launch must be served instead: its id, or
@@ -53,7 +53,7 @@ class Supervisor {
 
  private:
   void NoteReturn(const Task& task);
-  void OnReport(const Task& task, const std::shared_ptr<const v1::Report>& shared);
+  void OnReport(const Task& task, const v1::Report& report);
   void Choose(std::unique_ptr<Recovery> recovery);
 
   // One for each stage.

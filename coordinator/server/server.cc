@@ -3,7 +3,7 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 
-#include <list>
+#include <deque>
 #include <unordered_map>
 
 #include "common/os/ports.h"
@@ -23,30 +23,10 @@ namespace {
 constexpr size_t kMaxQueuedMessages = 4096;
 constexpr int kMaxBatch = 1024;
 
-// A session's messages come as bytes, so that Parse can tell how much memory each needs.
-using Service = v1::Coordinator::WithRawMethod_Session<v1::Coordinator::AsyncService>;
+using Service = v1::Coordinator::AsyncService;
 
 template <typename Reply>
 using Answer = absl::StatusOr<std::shared_ptr<const Reply>>;
-
-// Null if the bytes are no message. A report is some 70 objects, and scans read it from end to end,
-// so they are given one block of memory. Only an unusual message takes further blocks.
-SharedMessage Parse(grpc::ByteBuffer& bytes) {
-  using google::protobuf::Arena;
-  google::protobuf::ArenaOptions options;
-  options.start_block_size = std::min<size_t>(512 + 3 * bytes.Length(), 1 << 20);
-  options.max_block_size = 1024;
-  const auto arena = std::make_shared<Arena>(options);
-  auto* message = Arena::CreateMessage<v1::AgentMessage>(arena.get());
-  if (!grpc::SerializationTraits<v1::AgentMessage>::Deserialize(&bytes, message).ok())
-    return nullptr;
-  return {arena, message};
-}
-
-grpc::ByteBuffer Serialize(const v1::CoordinatorMessage& message) {
-  const grpc::Slice slice(message.SerializeAsString());
-  return {&slice, 1};
-}
 
 Answer<v1::ControlReply> Said(const absl::StatusOr<std::string>& sentence) {
   RETURN_IF_ERROR(sentence.status());
@@ -153,12 +133,12 @@ class GrpcServer : public Server {
     }
   }
 
-  void Send(ConnectionId to, const v1::CoordinatorMessage& message) override {
+  void Send(ConnectionId to, v1::CoordinatorMessage message) override {
     const auto found = sessions_.find(to);
     if (found == sessions_.end()) return;
     Session& session = *found->second;
     if (session.outbox.size() >= kMaxQueuedMessages) return Close(to);
-    session.outbox.push_back(Serialize(message));
+    session.outbox.push_back(std::move(message));
     if (session.outbox.size() == 1) Write(found->second);
   }
 
@@ -171,10 +151,11 @@ class GrpcServer : public Server {
   struct Session {
     ConnectionId id{};
     grpc::ServerContext context;
-    grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream{&context};
-    grpc::ByteBuffer incoming;
+    grpc::ServerAsyncReaderWriter<v1::CoordinatorMessage, v1::AgentMessage> stream{&context};
+    // Holds the message that is being read, which would otherwise take some 70 allocations.
+    google::protobuf::Arena arena;
     // Its front is being written.
-    std::list<grpc::ByteBuffer> outbox;
+    std::deque<v1::CoordinatorMessage> outbox;
   };
 
   // An `open` call needs no credential, but one that shows it still earns its connection trust.
@@ -217,16 +198,18 @@ class GrpcServer : public Server {
   }
 
   void Read(const std::shared_ptr<Session>& session) {
-    session->stream.Read(&session->incoming, Then([this, session](bool ok) {
-      if (!sessions_.contains(session->id)) return;
-      if (const SharedMessage message = ok ? Parse(session->incoming) : nullptr) {
-        core_->OnMessage(session->id, message);
-        return Read(session);
-      }
-      sessions_.erase(session->id);
-      session->context.TryCancel();
-      core_->OnDisconnected(session->id);
-    }));
+    session->arena.Reset();
+    auto* incoming = google::protobuf::Arena::CreateMessage<v1::AgentMessage>(&session->arena);
+    session->stream.Read(incoming, Then([this, session, incoming](bool ok) {
+                           if (!sessions_.contains(session->id)) return;
+                           if (ok) {
+                             core_->OnMessage(session->id, *incoming);
+                             return Read(session);
+                           }
+                           sessions_.erase(session->id);
+                           session->context.TryCancel();
+                           core_->OnDisconnected(session->id);
+                         }));
   }
 
   void Write(const std::shared_ptr<Session>& session) {

@@ -30,7 +30,7 @@ class Server {
   virtual void Poll(absl::Duration timeout) = 0;
 
   // Both ignore a connection that has gone. One whose agent reads too slowly is closed.
-  virtual void Send(ConnectionId to, const v1::CoordinatorMessage& message) = 0;
+  virtual void Send(ConnectionId to, v1::CoordinatorMessage message) = 0;
   virtual void Close(ConnectionId connection) = 0;
 };
 

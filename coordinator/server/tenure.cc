@@ -68,7 +68,8 @@ absl::StatusOr<std::optional<int>> Tenure::Turn() {
   if (effects.record) AddLastStatus(core_, *effects.record);
   if (lease_) RETURN_IF_ERROR(Commit(effects));
   if (history_) KeepHistory(effects);
-  for (const auto& [connection, message] : effects.send) daemon_.server->Send(connection, message);
+  for (auto& [connection, message] : effects.send)
+    daemon_.server->Send(connection, std::move(message));
   for (const ConnectionId connection : effects.close) daemon_.server->Close(connection);
   Tell(effects.journal);
   return effects.exit_status;

@@ -102,7 +102,7 @@ TEST(Verdicts, ReplaceARankThatMissedADivergenceWithNoMajority) {
   report.add_ranks()->mutable_state()->mutable_failure()->set_kind(v1::Failure::DIVERGED);
   report.add_ranks()->mutable_state()->set_holds_replica(true);
   Task task;
-  task.report.Set(std::make_shared<v1::Report>(report));
+  task.report.Set(report);
   const Verdict verdict =
       JudgeFailures({{&task, &task.report->ranks(0)}, {&task, &task.report->ranks(1)}})
           .value_or(Verdict(v1::Incident::UNKNOWN, ""));

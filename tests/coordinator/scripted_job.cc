@@ -36,8 +36,7 @@ void ScriptedJob::Advance() {
 
 void ScriptedJob::Settle() {
   for (Advance(); !in_flight_.empty(); Advance()) {
-    core_->OnMessage(in_flight_.front().first,
-                     std::make_shared<v1::AgentMessage>(std::move(in_flight_.front().second)));
+    core_->OnMessage(in_flight_.front().first, in_flight_.front().second);
     in_flight_.pop_front();
   }
 }

@@ -113,7 +113,7 @@ void Cluster::RunCoordinator(size_t index) {
        })) {
     if (!streams_.contains(packet.stream)) continue;
     if (const auto* message = std::get_if<v1::AgentMessage>(&packet.body)) {
-      own.core->OnMessage(packet.stream, std::make_shared<v1::AgentMessage>(*message));
+      own.core->OnMessage(packet.stream, *message);
     } else {
       streams_.erase(packet.stream);
       own.core->OnDisconnected(packet.stream);
