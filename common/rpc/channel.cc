@@ -127,7 +127,7 @@ std::string DescribeFailure(const grpc::Status& status, std::string_view tls_adv
   std::string message = status.error_message();
   const auto mentions = [&](const char* text) { return Contains(message, text); };
   if (status.ok()) return "it closed the connection";
-  if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED)
+  if (status.error_code() == grpc::StatusCode::DEADLINE_EXCEEDED || mentions("attempt timed out"))
     return "it did not answer in time";
   if (mentions("DNS resolution failed")) return "the name does not resolve";
   if (mentions("Connection refused")) return "nothing listens there";

@@ -312,13 +312,15 @@ def test_no_time_is_spent_on_connections_that_gave_up_waiting(lab):
 
 
 def test_an_agent_of_a_large_job_keeps_its_place_in_the_queue(lab):
+    agents = []
+
     def dialled_by_one_of(count):
         with socket.create_server(("127.0.0.1", 0)) as port:
             port.settimeout(PATIENCE)
             workers = [f"127.1.{index // 250}.{1 + index % 250}:2222" for index in range(count)]
             cluster = {"worker": workers, "coordinator": [f"127.0.0.1:{port.getsockname()[1]}"]}
             spec = lab.script(json.dumps({"cluster": cluster}), f"{count}.json")
-            lab.start("worker", "--cluster", spec, "--task", "worker:0", "--", "true")
+            agents.append(lab.worker(0, "true", flags=["--cluster", spec]))
             return port.accept()[0]
 
     # Neither is ever greeted, and the later one hangs up first.
@@ -330,3 +332,4 @@ def test_an_agent_of_a_large_job_keeps_its_place_in_the_queue(lab):
         with pytest.raises(BlockingIOError):
             while large.recv(1000):
                 pass
+    agents[1].says("it did not answer in time")
