@@ -19,6 +19,14 @@ def train():
 CAUSE = r"worker:1 \(rank 1.* raised ValueError: bad sample 17 \(in train at train.py:8\)"
 THREAD = "threading.Thread(target=until, args=['finish']).start()\n"
 JOIN = "thread = threading.Thread(target=until, args=['finish']); thread.start(); thread.join()"
+# Like a signal handler that raises while the exception is being reported.
+INTERRUPTED = """
+import traceback
+def interrupt(*_, usual=traceback.format_exception):
+    traceback.format_exception = usual
+    raise RuntimeError("a signal")
+traceback.format_exception = interrupt
+"""
 
 
 def run(lab, ending, **options):
@@ -30,12 +38,13 @@ def run(lab, ending, **options):
     [
         "train()",
         THREAD + "train()",
+        THREAD + INTERRUPTED + "train()",
         THREAD + "sys.excepthook = lambda *_: None\ntrain()",
         f"try: train()\nfinally:\n    {JOIN}",
         f"try: train()\nexcept Exception:\n    {JOIN}\n    raise",
         "try: train()\nexcept ValueError: raise RuntimeError('Connection closed by peer')",
     ],
-    ids=["plain", "thread", "own-hook", "finally", "re-raise", "then-a-symptom"],
+    ids=["plain", "thread", "interrupted", "own-hook", "finally", "re-raise", "then-a-symptom"],
 )
 def test_the_exception_is_in_the_incident_and_the_closing_message(lab, ending):
     output = run(lab, ending, flags=["--state-dir", "state"]).ends(1)

@@ -98,6 +98,15 @@ constexpr LogRule kRules[] = {
                 "/dev/shm is too small",
      .remedy = "Look for the worker's own error further up, and for the OOM killer in dmesg. Lower "
                "num_workers, or rerun with num_workers=0 to see the error."},
+    // PyTorch raises these, and not its own error, if the worker had already queued a batch.
+    {.name = "loader",
+     .phrases = "ConnectionResetError|ConnectionRefusedError|FileNotFoundError|EOFError",
+     .near = "multiprocessing/connection.py",
+     .weight = kVague,
+     .summary = "A helper process, such as a DataLoader worker, has gone, most often because the "
+                "host ran out of memory",
+     .remedy = "Look for its own error further up, and for the OOM killer in dmesg. Lower "
+               "num_workers, or rerun with num_workers=0 to see the error."},
     {.name = "loader",
      .phrases = "DataLoader timed out after",
      .weight = kSecondary,

@@ -37,9 +37,11 @@ class ExceptionWatch:
         trace = error.__traceback__ if isinstance(error, Exception) else None
         if self._rank.failed or error is None or trace is None or trace.tb_frame.f_back:
             return
+        # A signal handler may raise in here, as PyTorch's does when a loader's worker dies. The
+        # next check then tries again.
+        raised = _describe(error, "UNCAUGHT", self._handling[2] if self._handling else time.time())
         self._rank.failed = True
-        since = self._handling[2] if self._handling else time.time()
-        self._rank.observe(raised=_describe(error, "UNCAUGHT", since))
+        self._rank.observe(raised=raised)
 
     def check(self, frame: FrameType | None) -> None:
         """`frame` is the main thread's innermost."""
