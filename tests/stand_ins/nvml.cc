@@ -1,6 +1,6 @@
 // A stand-in for libnvidia-ml.so.1. Its GPUs have the UUIDs of the stand-in for CUDA. At each call
 // it reads what they show from the JSON file $STAND_IN_NVML, which is a list with one object for
-// each GPU, or the text "hang" or "crash". With no such file there are two healthy ones.
+// each GPU, or the text "hang" or "crash". With no such file all $STAND_IN_GPUS are healthy.
 //
 //   utilization, used_mib, ecc, recovery_action, clock_reasons   numbers
 //   lost                                                         true
@@ -36,7 +36,9 @@ json Gpus() {
     gpus = json::parse(std::ifstream(path != nullptr ? path : ""), nullptr, false);
   } while (gpus == "hang");
   if (gpus == "crash") raise(SIGSEGV);
-  return gpus.is_array() ? gpus : json::array({json::object(), json::object()});
+  if (gpus.is_array()) return gpus;
+  const char* count = std::getenv("STAND_IN_GPUS");
+  return json::array_t(std::stoul(count != nullptr ? count : "2"), json::object());
 }
 
 size_t IndexOf(Device device) { return reinterpret_cast<char*>(device) - handles.data(); }
