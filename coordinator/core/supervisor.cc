@@ -351,7 +351,7 @@ void Supervisor::AwaitFence() {
   if (!holdouts) return;
   if (!holdouts->ranks.empty()) ActOn(JudgeUnresponsive(job_, holdouts->ranks));
   if (!holdouts->tasks.empty()) {
-    ActOn(JudgeLoss(job_, holdouts->tasks, "its peers cannot go on with it"));
+    ActOn(JudgeLoss(job_, holdouts->tasks, "the others cannot go on"));
     // Exits that waited for this verdict.
     faults_.AddCrashes(*recovery_);
   }
