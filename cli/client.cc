@@ -104,6 +104,13 @@ class GrpcClient : public Client {
     return Call(&Stub::GetStacks, request);
   }
   absl::StatusOr<v1::ControlReply> Stop() override { return Call(&Stub::StopJob); }
+  absl::StatusOr<v1::ControlReply> Restart(uint64_t id, bool drill) override {
+    following_ = true;
+    v1::RestartRequest request;
+    request.set_id(id);
+    request.set_drill(drill);
+    return Call(&Stub::RestartJob, request);
+  }
   absl::StatusOr<v1::ControlReply> Drain(const std::string& task) override {
     return Call(&Stub::DrainTask, About(task));
   }
@@ -215,7 +222,7 @@ class GrpcClient : public Client {
   const std::string job_;
   const std::string state_dir_;
   const std::string run_;
-  const bool following_;
+  bool following_;
   // Reading a run's files needs no token, so a missing one is an error only for a call.
   const absl::StatusOr<Credentials> credentials_;
   // The coordinator that was last called. The stub is kept for as long as that answers.

@@ -32,6 +32,8 @@ class Client {
   virtual absl::StatusOr<v1::EventsReply> ListEvents() = 0;
   virtual absl::StatusOr<v1::StacksReply> GetStacks(bool refresh) = 0;
   virtual absl::StatusOr<v1::ControlReply> Stop() = 0;
+  // Later calls of GetStatus are then those of a follower, which gets to see the job's end.
+  virtual absl::StatusOr<v1::ControlReply> Restart(uint64_t id, bool drill) = 0;
   virtual absl::StatusOr<v1::ControlReply> Drain(const std::string& task) = 0;
   virtual absl::StatusOr<v1::ControlReply> Resume(const std::string& task) = 0;
 };

@@ -11,12 +11,12 @@
 namespace rollcall::cli {
 
 std::vector<Command> AllCommands() {
-  std::vector<Command> commands = {RunCommand(),        WrapCommand(),        CoordinatorCommand(),
-                                   WorkerCommand(),     StatusCommand(),      EventsCommand(),
-                                   LogsCommand(),       RunsCommand(),        ReportCommand(),
-                                   StacksCommand(),     StopCommand(),        DrainCommand(),
-                                   ResumeCommand(),     SpecCommand(),        DoctorCommand(),
-                                   CheckpointCommand(), CredentialsCommand(), CompletionCommand()};
+  std::vector<Command> commands = {
+      RunCommand(),        WrapCommand(),        CoordinatorCommand(), WorkerCommand(),
+      StatusCommand(),     EventsCommand(),      LogsCommand(),        RunsCommand(),
+      ReportCommand(),     StacksCommand(),      StopCommand(),        RestartCommand(),
+      DrainCommand(),      ResumeCommand(),      SpecCommand(),        DoctorCommand(),
+      CheckpointCommand(), CredentialsCommand(), CompletionCommand()};
   for (Command& command : commands) {
     command.usage.flags.push_back({"config", "FILE", "A YAML file with flags as keys"});
   }

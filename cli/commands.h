@@ -28,6 +28,7 @@ Command RunsCommand();
 Command ReportCommand();
 Command StacksCommand();
 Command StopCommand();
+Command RestartCommand();
 Command DrainCommand();
 Command ResumeCommand();
 Command SpecCommand();

@@ -32,11 +32,14 @@ std::vector<Flag> CoordinatorFlags() {
         "How long a job with --min-tasks or --spares waits for the rest at its start (30s)"},
        {"heartbeat-timeout", "D",
         "Silence after which a task is suspect (5s, or 2ms for each task)"},
-       {"hang-timeout", "D",
-        "Stall after which to act (resident: learned; protected: the group's; else off)"},
+       {"hang-timeout", "D", "Stall after which to act (resident or protected: learned; else off)"},
        {"startup-timeout", "D", "The same for a start-up, an import or a compile (10m, or off)"},
        {"stop-timeout", "D", "How long ranks have to stop before they are killed (30s)"},
        {"allow-inexact", "", "Go on although a replay shows that a protected job lost some state"},
+       {"on-bad-step", "stop|skip|ignore",
+        "What a protected job does about a step that makes its weights NaN (stop)"},
+       {"restart-wait", "D",
+        "How long a job whose new code failed waits for another restart (10m)"},
        {"on-incident", "COMMAND", "A shell command that reads each incident, and the end, as JSON"},
        {"on-incident-timeout", "D", "How long that command may run (30s)"},
        {"no-record", "", "Leave no record of the run in your state folder"},
@@ -86,6 +89,13 @@ absl::StatusOr<coordinator::ServeOptions> ReadCoordinatorOptions(Arguments& argu
   core.startup_timeout = arguments.Duration("startup-timeout");
   core.stop_timeout = arguments.Duration("stop-timeout").value_or(core.stop_timeout);
   core.allow_inexact = arguments.Switch("allow-inexact");
+  if (const auto choice = arguments.Choice("on-bad-step", {"stop", "skip", "ignore"})) {
+    using coordinator::OnBadStep;
+    core.on_bad_step = choice == "stop"   ? OnBadStep::kStop
+                       : choice == "skip" ? OnBadStep::kSkip
+                                          : OnBadStep::kIgnore;
+  }
+  core.restart_wait = arguments.Duration("restart-wait").value_or(core.restart_wait);
   if (core.heartbeat_timeout == absl::InfiniteDuration()) {
     arguments.Refuse("heartbeat-timeout",
                      "it cannot be off, since a regroup waits that long for a lost task");

@@ -9,6 +9,7 @@
 
 #include "common/os/process.h"
 #include "common/text.h"
+#include "coordinator/record/cost.h"
 
 namespace rollcall::cli {
 namespace {
@@ -172,6 +173,8 @@ std::string DescribeInventory(const v1::JobStatus& status) {
                      ListBriefly({inventory.afresh().begin(), inventory.afresh().end()}));
 }
 
+}  // namespace
+
 std::string DescribeIncident(const v1::Incident& incident, bool in_full, bool colour) {
   const std::string open = " (open), for " + Describe(absl::Seconds(incident.duration_seconds()));
   const std::string heading = fmt::format("Incident {} at {}{}:", incident.id(),
@@ -190,12 +193,9 @@ std::string DescribeIncident(const v1::Incident& incident, bool in_full, bool co
   }
   add(incident.action());
   add(incident.replay_summary());
-  if (incident.seconds_lost() > 0)
-    add(fmt::format("It cost {}.", Describe(absl::Seconds(incident.seconds_lost()))));
+  add(coordinator::DescribeCost(incident));
   return text;
 }
-
-}  // namespace
 
 bool UseColour() {
   return isatty(STDOUT_FILENO) != 0 && Variable("NO_COLOR").empty() && Variable("TERM") != "dumb";

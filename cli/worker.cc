@@ -114,7 +114,8 @@ std::vector<Flag> WorkerFlags() {
        {"resume-from", "latest|none|STEP",
         "Accept changed settings, start afresh, or go back to that step"},
        {"preload", "",
-        "Keep Python interpreters, or a copy of a resident rank, waiting for restarts"},
+        "Keep standbys waiting for restarts, as a protected job does, for any command"},
+       {"no-preload", "", "Keep none, and start every rank cold"},
        {"debug", "[RANK]",
         "Give the terminal to rank 0, or to --debug=RANK, and evict nobody for stalling"},
        {"quiet", "", "Log only the agent's warnings and errors"},
@@ -150,7 +151,9 @@ absl::StatusOr<agent::Options> ReadWorkerOptions(Arguments& arguments,
   options.record = !arguments.Switch("no-record");
   options.join_timeout = arguments.Duration("join-timeout").value_or(defaults.join_timeout);
   options.quiet = arguments.Switch("quiet");
-  options.preload = arguments.Switch("preload") && !options.output.debug_rank;
+  if (arguments.Switch("preload")) options.preload = agent::Preload::kAlways;
+  if (arguments.Switch("no-preload") || options.output.debug_rank)
+    options.preload = agent::Preload::kNever;
   options.checkpoints = {
       .path = arguments.Text("checkpoint-dir"),
       .resume_from = arguments.Read("resume-from", ParseResumeFrom).value_or(ResumeFrom()),

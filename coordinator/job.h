@@ -91,6 +91,9 @@ struct Job {
   Steps steps;
   Snapshots snapshots;
   v1::ReplayRecord replay;
+  v1::HangRecord hangs;
+  v1::BadStepRecord bad_steps;
+  v1::RestartRecord restart;
   std::optional<EtcdOutage> etcd_outage;
 
   // The task's agent has taken up the current generation.

@@ -12,6 +12,10 @@
 
 namespace rollcall::coordinator {
 
+// What a protected job does about a bad step that is bad again when it is taken again. With kIgnore
+// it does not go back at all.
+enum class OnBadStep { kStop, kSkip, kIgnore };
+
 struct Options {
   std::string job = "default";
   ClusterSpec spec;
@@ -28,14 +32,16 @@ struct Options {
   absl::Duration last_call = absl::Seconds(30);
   // Unset: 5 s, and more for a job of thousands of tasks.
   std::optional<absl::Duration> heartbeat_timeout;
-  // Unset: learned from recent steps for resident ranks, the process group's time-out for protected
-  // ones, and off for other commands.
+  // Unset: learned for resident and protected ranks, and off for other commands.
   std::optional<absl::Duration> hang_timeout;
   // Unset: 10 min, and acted on only where stalls are.
   std::optional<absl::Duration> startup_timeout;
   absl::Duration stop_timeout = kUsualStopTimeout;
   // A protected job goes on although the replay check has shown that state was missed.
   bool allow_inexact = false;
+  OnBadStep on_bad_step = OnBadStep::kStop;
+  // How long a job whose new code has failed waits for another `rollcall restart`.
+  absl::Duration restart_wait = absl::Minutes(10);
   // This coordinator, if it was elected through etcd.
   std::optional<v1::Leader> leader;
 };

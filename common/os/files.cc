@@ -4,12 +4,14 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <memory>
 
 #include "common/status.h"
@@ -40,6 +42,30 @@ absl::StatusOr<std::pair<Fd, Fd>> SocketPair(int type) {
   }
   return std::pair(Fd(ends[0]), Fd(ends[1]));
 }
+
+absl::Status SendWithDescriptors(int socket, std::string_view bytes, const std::vector<int>& fds) {
+  const size_t size = fds.size() * sizeof(int);
+  std::vector<char> control(CMSG_SPACE(size));
+  iovec data{const_cast<char*>(bytes.data()), bytes.size()};
+  msghdr message{.msg_iov = &data,
+                 .msg_iovlen = 1,
+                 .msg_control = control.data(),
+                 .msg_controllen = control.size()};
+  auto* header = reinterpret_cast<cmsghdr*>(control.data());
+  *header = {.cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+  std::memcpy(CMSG_DATA(header), fds.data(), size);
+  if (sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+    return SystemError("pass descriptors on");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Fd> MakeMemoryFile(const char* name) {
+  Fd memory(memfd_create(name, MFD_CLOEXEC));
+  if (!memory.valid()) return SystemError("make the memory for", name);
+  return memory;
+}
+
+std::string PathOf(const Fd& fd) { return fmt::format("/proc/{}/fd/{}", getpid(), fd.get()); }
 
 absl::Status WriteAll(int fd, std::string_view bytes, std::string_view name) {
   while (!bytes.empty()) {

@@ -34,6 +34,14 @@ absl::StatusOr<Fd> OpenFile(const std::string& path, int flags, int mode = 0666)
 // A connected pair of Unix sockets of the given type, close-on-exec.
 absl::StatusOr<std::pair<Fd, Fd>> SocketPair(int type);
 
+// Sends one packet on a Unix socket, with copies of the descriptors. It does not block.
+absl::Status SendWithDescriptors(int socket, std::string_view bytes, const std::vector<int>& fds);
+
+// An empty file in memory, close-on-exec. `name` shows in /proc.
+absl::StatusOr<Fd> MakeMemoryFile(const char* name);
+// Other processes of this user can open this path for as long as `fd` stays open.
+std::string PathOf(const Fd& fd);
+
 // `name` is for the error.
 absl::Status WriteAll(int fd, std::string_view bytes, std::string_view name);
 

@@ -54,6 +54,9 @@ void Adoption::RestoreRecord(const v1::SavedRun& saved) {
   parts_.run.CountRestarts(record.restarts());
   parts_.steps.furthest = record.furthest_step();
   parts_.replay = record.replay();
+  parts_.hangs = record.hangs();
+  parts_.bad_steps = record.bad_steps();
+  parts_.restart = record.restart();
   if (record.generation_ended()) ended_through_ = newest.generation;
   if (!record.generation_in_doubt()) vouched_for_ = newest.id;
   for (const std::string& name : record.drained()) {
@@ -80,6 +83,8 @@ void Adoption::ConsiderGeneration(const v1::Hello& hello) {
   parts_.run.CountRestarts(assignment.restarts());
   parts_.run.RaiseRestartLimit(assignment.max_restarts());
   parts_.run.SetFullWorldSize(assignment.full_world_size());
+  if (assignment.version().first_generation() > job_.restart.version().first_generation())
+    *parts_.restart.mutable_version() = assignment.version();
 
   const Generation generation{assignment.generation().number()};
   if (generation <= ended_through_) return;
@@ -156,6 +161,9 @@ v1::RunRecord Adoption::Record() const {
   record.set_generation_in_doubt(unseen ? vouched_for_ != recorded_ : parts_.fence.in_doubt());
   parts_.fence.Record(record);
   *record.mutable_replay() = job_.replay;
+  *record.mutable_hangs() = job_.hangs;
+  *record.mutable_bad_steps() = job_.bad_steps;
+  *record.mutable_restart() = job_.restart;
   record.set_restarts(run.restarts());
   const bool name_hosts = job_.options.spec.IsOpen() && job_.tasks.size() <= kMostTasksWithHosts;
   size_t beside = 0;

@@ -17,6 +17,9 @@ class Adoption {
     Tasks& tasks;
     Steps& steps;
     v1::ReplayRecord& replay;
+    v1::HangRecord& hangs;
+    v1::BadStepRecord& bad_steps;
+    v1::RestartRecord& restart;
     Fence& fence;
     Faults& faults;
     Journal& journal;

@@ -97,6 +97,11 @@ std::string Core::Stop() {
   return fmt::format("Stopping job '{}'.", job().options.job);
 }
 
+absl::StatusOr<std::string> Core::Restart(uint64_t id, bool drill) {
+  supervisor_->pacer().NoteUrgentChange();
+  return supervisor_->restart().Ask(id, drill);
+}
+
 absl::StatusOr<std::string> Core::Drain(const std::string& task) {
   return supervisor_->drains().Drain(task);
 }

@@ -43,6 +43,7 @@ class Core {
 
   // Requests from clients. Each returns a sentence for the user.
   std::string Stop();
+  absl::StatusOr<std::string> Restart(uint64_t id, bool drill);
   absl::StatusOr<std::string> Drain(const std::string& task);
   absl::StatusOr<std::string> Resume(const std::string& task);
 

@@ -2,6 +2,7 @@
 
 #include <absl/algorithm/container.h>
 
+#include "coordinator/core/drill.h"
 #include "coordinator/core/folders.h"
 
 namespace rollcall::coordinator {
@@ -94,6 +95,7 @@ Directives::Content Directives::ContentFor(const Task& task) const {
     content.order = run.stage() == Stage::kRunning ? v1::ORDER_RUN : v1::ORDER_FENCE;
     content.generation = run.group().id;
     content.barriers_passed = run.barriers_passed();
+    content.drill = DrillTargetOf(job_, task);
   } else if (task.KeptOut() && !task.handing_over && !run.conclusion() &&
              !(task.leaving && run.stop()) && !safe_step_.Needs(task)) {
     content.order = v1::ORDER_DRAIN;
@@ -102,6 +104,7 @@ Directives::Content Directives::ContentFor(const Task& task) const {
     content.run_begun = run.Begun();
     content.stands_by = stands_by_ && task.same_command;
     content.seed = run.seed();
+    content.version = job_.restart.version().first_generation();
   }
   return content;
 }
@@ -114,10 +117,13 @@ void Directives::Fill(v1::Directive& directive, const Content& content, const Ta
   for (const Launch launch : content.kill) directive.add_kill(Number(launch));
   directive.set_distrust_through(Number(content.distrust_through));
   directive.set_save(Number(content.save));
+  directive.set_drill(Number(content.drill));
   directive.set_stack_request(content.stack_request);
   if (content.spare) {
     directive.mutable_spare()->set_stands_by(content.stands_by);
     directive.mutable_spare()->set_seed(content.seed);
+    if (content.version != 0)
+      *directive.mutable_spare()->mutable_version() = job_.restart.version();
   }
   if (content.run_begun) {
     directive.mutable_spare()->set_run(Number(job_.run.id()));

@@ -46,6 +46,7 @@ class Directives {
     Generation distrust_through{};
     uint32_t stack_request = 0;
     Launch save{};
+    Launch drill{};
     // The id of a SaveOrder, or zero.
     uint64_t save_snapshot = 0;
     // As in FolderOrder. The generation is zero if the task has no folder.
@@ -57,6 +58,7 @@ class Directives {
     bool run_begun = false;
     bool stands_by = false;
     uint64_t seed = 0;
+    uint32_t version = 0;
     friend bool operator==(const Content&, const Content&) = default;
     // The two differ at most in the fields that are the same for every task.
     bool HasOwnPartOf(Content other) const {

@@ -4,7 +4,9 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "coordinator/core/drill.h"
 #include "coordinator/diagnosis/exit_verdicts.h"
+#include "coordinator/record/cost.h"
 
 namespace rollcall::coordinator {
 namespace {
@@ -36,17 +38,21 @@ size_t LocalRankOf(const Member& member) {
 
 }  // namespace
 
-void Faults::Add(const Verdict& verdict) {
+uint32_t Faults::Add(const Verdict& verdict) {
   v1::Incident fault = verdict.incident;
   Stamp(job_, fault);
+  MarkIfDrill(job_, fault);
   uint32_t culprits = fault.culprit_ranks_size();
   for (const Task* task : verdict.evict) culprits += task->rank_count;
   fault.set_bystanders(job_.run.world_size() - std::min(culprits, job_.run.world_size()));
   fault.set_interrupted(true);
   fault.set_summary(PlainText(fault.summary()));
-  fault.set_id(journal_.Open(fault, warnings_.TakeOver(fault)));
+  const uint32_t earlier = fault.id();
+  std::erase_if(open_, [&](const v1::Incident& each) { return each.id() == earlier; });
+  fault.set_id(journal_.Open(fault, earlier != 0 ? earlier : warnings_.TakeOver(fault)));
   open_.push_back(std::move(fault));
   if (open_.size() > kMostOpenFaults) open_.pop_front();
+  return open_.back().id();
 }
 
 bool Faults::AddCrashes(Recovery& recovery) {
@@ -143,10 +149,8 @@ void Faults::NoteRecovered(const Recovery::Resumption& resumption, absl::Duratio
             fmt::format("after incident {}: {}.", incident.id(), resumption.action));
       }
       incident.set_restored_time(journal_.time());
-      if (resumption.steps_lost) {
-        incident.set_seconds_lost(journal_.time() - incident.time() +
-                                  absl::ToDoubleSeconds(std::exchange(repeated, {})));
-      }
+      const double seconds = BookCost(incident, resumption.start_up, std::exchange(repeated, {}));
+      if (resumption.steps_lost) incident.set_seconds_lost(seconds);
       journal_.Note(
           v1::Event::INFO, "recovered",
           fmt::format("recovered from incident {} in {}. {}.", incident.id(),

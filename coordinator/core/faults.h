@@ -15,8 +15,9 @@ class Faults {
   Faults(const Job& job, Warnings& warnings, Journal& journal)
       : job_(job), warnings_(warnings), journal_(journal) {}
 
-  // Records the verdict as a fault of the current generation, unless it names another.
-  void Add(const Verdict& verdict);
+  // Records the verdict as a fault of the current generation, unless it names another. If it has an
+  // id, it takes the place of that incident. Returns its id.
+  uint32_t Add(const Verdict& verdict);
   // Records the crashes that are new in the reports. False if the recovery wants to wait first.
   bool AddCrashes(Recovery& recovery);
   // A new holder's exits are news only if it is in the current generation.

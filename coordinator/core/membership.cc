@@ -110,6 +110,7 @@ void Membership::FormGeneration(const std::vector<const Task*>& group, Generatio
     assignment.set_task_index(index++);
     assignment.set_hand_over(hand_over);
     assignment.set_seed(job_.run.seed());
+    if (job_.restart.has_version()) *assignment.mutable_version() = job_.restart.version();
     *assignment.mutable_ports() = task->report->ports();
     tasks_.SetAssignment(*task, std::move(assignment));
     tasks_.SetMember(*task, true);

@@ -6,6 +6,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "coordinator/core/bad_steps.h"
 #include "coordinator/core/folders.h"
 
 namespace rollcall::coordinator {
@@ -25,7 +26,7 @@ std::string DescribeSuspects(const Job& job) {
 }
 
 // ", with 2 incidents and 1.3 s lost".
-std::string DescribeCost(const Journal& journal, const LostTime& lost_time) {
+std::string DescribeIncidents(const Journal& journal, const LostTime& lost_time) {
   if (journal.incidents().empty()) return ", with no incident";
   return fmt::format(", with {} and {} lost", Count(journal.incidents().back().id(), "incident"),
                      Describe(lost_time.lost()));
@@ -77,7 +78,7 @@ std::string DescribeSuccess(const Job& job, const Journal& journal, const LostTi
       job.steps.latest == 0 && !members.empty() && members.front().Observed().had_finished();
   const bool tells_of_saves =
       job.kind.keeps_progress() && (job.steps.saved > 0 || job.steps.not_finite_since > 0);
-  return fmt::format("The job succeeded: {}{}.{}{}{}", work, DescribeCost(journal, lost_time),
+  return fmt::format("The job succeeded: {}{}.{}{}{}", work, DescribeIncidents(journal, lost_time),
                      had_finished ? " Its loop had ended in an earlier launch, so it took no step. "
                                     "To train again, give --resume-from none."
                                   : "",
@@ -98,8 +99,8 @@ v1::Outcome MakeOutcome(const Job& job, const Journal& journal, const LostTime& 
   const auto set = [&](v1::JobState state, int exit_status, const std::string& summary) {
     outcome.set_state(state);
     outcome.set_exit_status(exit_status);
-    outcome.set_summary(PlainText(summary) + DescribeInexactness(job) + DescribeExclusions(job) +
-                        DescribeSuspects(job));
+    outcome.set_summary(PlainText(summary) + DescribeSkips(job) + DescribeInexactness(job) +
+                        DescribeExclusions(job) + DescribeSuspects(job));
   };
   if (conclusion.kind == Conclusion::Kind::kRefused) {
     set(v1::FAILED, kExitBadInput, conclusion.why);
@@ -119,7 +120,7 @@ v1::Outcome MakeOutcome(const Job& job, const Journal& journal, const LostTime& 
     set(fails ? v1::FAILED : v1::STOPPED, fails ? kExitFailed : stop.exit_status(),
         fmt::format("The job was stopped{}{}, because {}.{}{}{}{}{}",
                     job.steps.latest > 0 ? fmt::format(" at step {}", job.steps.latest) : "",
-                    journal.incidents().empty() ? "" : DescribeCost(journal, lost_time),
+                    journal.incidents().empty() ? "" : DescribeIncidents(journal, lost_time),
                     stop.reason(), remarks, conclusion.why.empty() ? "" : " ", conclusion.why,
                     failed_saver ? " Its last state is not saved." : "",
                     DescribeCheckpoints(job, failed_saver)));

@@ -64,9 +64,11 @@ class ProtectedRecovery : public Recovery {
                           *job_.snapshots.lost_step)
         : plan.has_restore() ? "Training went on from"
                              : "No step was safe yet, so training began again from";
-    return Resumption{job_.steps.latest, lost,
-                      fmt::format("{} {}step {}, with {} lost", how, source, first,
-                                  lost == 0 ? "no step" : Count(lost, "step"))};
+    return Resumption{.step = job_.steps.latest,
+                      .steps_lost = lost,
+                      .action = fmt::format("{} {}step {}, with {} lost", how, source, first,
+                                            lost == 0 ? "no step" : Count(lost, "step")),
+                      .start_up = stepped->Observed().start_up()};
   }
 
   // None is needed: SafeStep logs a fall back when it plans the generation.

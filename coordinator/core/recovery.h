@@ -26,6 +26,8 @@ class Recovery {
     std::string action;
     // False if the ranks have only been started, and cannot be seen to train.
     bool seen = true;
+    // Of a rank that has taken a step, if it has timed itself.
+    v1::StartUp start_up;
   };
 
   virtual ~Recovery() = default;

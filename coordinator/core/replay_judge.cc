@@ -122,6 +122,7 @@ std::string ReplayJudge::WhyUnchecked() const {
   if (!Plan().has_restore()) return "training began again from nothing";
   if (Plan().restore().world_size() != job_.run.world_size())
     return "the number of ranks has changed";
+  if (Plan().first_changed_step() == 1) return "the program or a batch was changed on purpose";
   return "no step with a known loss was taken again";
 }
 

@@ -93,7 +93,9 @@ class RestartRecovery : public Recovery {
     const auto stepped = absl::c_find_if(
         members, [](const Member& member) { return member.report->progress().step() > 0; });
     if (stepped == members.end()) return std::nullopt;
-    Resumption resumption{.step = job_.steps.latest, .action = "Every rank was started again"};
+    Resumption resumption{.step = job_.steps.latest,
+                          .action = "Every rank was started again",
+                          .start_up = stepped->Observed().start_up()};
     if (!stepped->Observed().global_steps()) {
       resumption.action +=
           ". The program does not say where it went on from, so the steps lost are unknown";

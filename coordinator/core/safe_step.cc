@@ -130,7 +130,7 @@ std::vector<v1::SnapshotPlan> SafeStep::Plan(const std::vector<const Task*>& gro
   // The safe step stays beside a later one in memory, until that has been fetched and is safe too.
   if (snapshots_.lost_step || (restore && restore->is_checkpoint)) snapshots_.safe.reset();
   restoring_ = restore ? std::optional(restore->snapshot) : std::nullopt;
-  restore_failed_ = false;
+  restore_failed_ = paused_ = false;
   settled_.Clear();
   StopHolding();
   return PlanSnapshots(job_, group, restore);
@@ -316,7 +316,7 @@ std::optional<v1::SnapshotOrders> SafeStep::Orders() const {
   v1::SnapshotOrders orders;
   *orders.mutable_settled() = settled_;
   v1::SnapshotSchedule& schedule = *orders.mutable_schedule();
-  schedule.set_first(cadence_.first());
+  schedule.set_first(paused_ ? UINT64_MAX : cadence_.first());
   schedule.set_stride(cadence_.stride());
   schedule.set_unreplicated(unreplicated_);
   schedule.set_hold(hold_.has_value());

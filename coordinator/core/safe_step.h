@@ -35,13 +35,18 @@ class SafeStep {
   // Why the generation cannot restore its snapshot and must make way for another, or empty.
   std::string ReasonToRegroup();
 
-  // Tasks are to leave a healthy generation. Has the ranks stop at their next snapshot, and says
-  // whether that is safe by now, so that no step is lost. True also once waiting is of no use.
+  // Has the ranks stop at their next snapshot, and says whether that is safe by now, so that no
+  // step is lost. True also once waiting is of no use, or has lasted for `patience`.
+  bool HoldUpTo(absl::Duration patience);
+  // The same, when tasks are to leave a healthy generation.
   bool HoldForDrain(const std::vector<const Task*>& leaving);
   void StopHolding();
   // The same for a job that is stopping, whose ranks hear of that only afterwards. `in_vain` says
   // that they will not come to a snapshot.
   void HoldForStop(bool in_vain);
+
+  // No further snapshot is due in this generation, unless the ranks are held.
+  void PauseSnapshots() { paused_ = true; }
 
   // A part of it has been found to be corrupt.
   bool IsDamaged(const v1::SnapshotId& snapshot) const;
@@ -61,7 +66,6 @@ class SafeStep {
 
   absl::StatusOr<std::optional<Restore>> ChooseRestore(const std::vector<const Task*>& group) const;
   std::string DamageOf(const v1::SnapshotId& snapshot) const;
-  bool HoldUpTo(absl::Duration patience);
   void Announce(const std::optional<Restore>& restore);
   // False until every member has taken up the generation.
   bool TakeUpGeneration(const std::vector<const Task*>& members);
@@ -86,6 +90,7 @@ class SafeStep {
   std::vector<FailedRestore> failed_restores_;
   std::optional<Hold> hold_;
   bool stop_passed_on_ = false;
+  bool paused_ = false;
 };
 
 }  // namespace rollcall::coordinator

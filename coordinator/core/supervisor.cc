@@ -8,10 +8,6 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "coordinator/core/folders.h"
-#include "coordinator/core/refusals.h"
-#include "coordinator/diagnosis/collectives.h"
-#include "coordinator/diagnosis/failure_verdicts.h"
-#include "coordinator/diagnosis/health_verdicts.h"
 #include "coordinator/diagnosis/preflight.h"
 
 namespace rollcall::coordinator {
@@ -22,7 +18,9 @@ Supervisor::Supervisor(Options options, std::optional<v1::SavedRun> saved, uint6
       seeds_(SeededRandom(seed, 1)),
       job_(std::move(options), RunId{random_.Next() | 1}, start),
       launches_(job_, saved ? std::optional(saved->record()) : std::nullopt),
-      adoption_(job_, {job_.run, job_.tasks, job_.steps, job_.replay, fence_, faults_, journal_},
+      adoption_(job_,
+                {job_.run, job_.tasks, job_.steps, job_.replay, job_.hangs, job_.bad_steps,
+                 job_.restart, fence_, faults_, journal_},
                 std::move(saved)) {
   Choose(MakeRestartRecovery(job_, watch_));
   SetTime(start);
@@ -193,7 +191,12 @@ bool Supervisor::KnowsTheGroup() const {
 void Supervisor::Gather() {
   if (launches_.OnlyOutcomeWasOwed()) return adoption_.AdoptOutcome();
   faults_.AddCrashes(*recovery_);
-  if (!job_.run.conclusion()) Regroup();
+  if (restart_.is_waiting() && !job_.run.stop()) {
+    if (const std::string why = restart_.WhyGiveUp(); !why.empty())
+      ending_.Conclude(Conclusion::Kind::kFailed, "The job failed: " + why);
+  } else if (!job_.run.conclusion()) {
+    Regroup();
+  }
   if (job_.run.conclusion() && !job_.run.outcome()) job_.run.BeginLastSave();
 }
 
@@ -229,7 +232,11 @@ void Supervisor::FormGeneration(const std::vector<const Task*>& group) {
   formed_to_stop_ = job_.run.stop().has_value();
   snapshot_saves_.Withdraw();
   std::vector<v1::SnapshotPlan> plans = safe_step_.Plan(group);
-  job_.run.SetSeed(seeds_.Next(job_.run.seed(), plans));
+  restart_.BeginVersionIfAsked();
+  bad_steps_.Plan(group, plans);
+  restart_.Plan(plans);
+  const bool repeats_start = bad_steps_.replays() && !plans.empty() && !plans.front().has_restore();
+  if (!repeats_start) job_.run.SetSeed(seeds_.Next(job_.run.seed(), plans));
   membership_.FormGeneration(group, GenerationId{random_.Next() | 1}, std::move(plans));
   faults_.NoteRegrouped();
   replay_judge_.OnGeneration(faults_.Ids());
@@ -266,178 +273,6 @@ void Supervisor::GiveUpGathering(const Task* awaited) {
     return ending_.Conclude(Conclusion::Kind::kFailed, "The job failed: " + why + ".");
   job_.run.StopWaitingForAdoptedAgents();
   ending_.BeginStop(MakeStop(SIGTERM, kExitRequeue, why));
-}
-
-void Supervisor::Supervise() {
-  if (job_.run.conclusion()) return fence_.Begin();
-  safe_step_.Advance();
-  snapshot_saves_.SaveIfDue();
-  if (const std::string why = safe_step_.ReasonToRegroup(); !why.empty()) {
-    journal_.Note(v1::Event::WARNING, "regroup", "regrouping: " + why);
-    // The next reports tell which checkpoints still count.
-    job_.steps.saved = 0;
-    return fence_.Begin();
-  }
-  const std::vector<Member> members = job_.Members();
-  if (members.size() == job_.run.world_size())
-    job_.steps.not_finite_since = FirstStepOfBadLoss(members);
-  if (EndIfRefused(members)) return;
-  if (faults_.AddCrashes(*recovery_) && recovery_->RegroupsAfterFault() &&
-      absl::c_any_of(members, std::mem_fn(&Member::Faulted))) {
-    return fence_.Begin();
-  }
-  NoteRecovery(members);
-  if (!JudgeReplay()) return;
-  PassBarrier(members);
-  ending_.AgreeOnStop(members);
-  ending_.ExplainStopWait();
-  if (const std::optional<Verdict> verdict = Inspect(members)) {
-    ActOn(*verdict);
-    return fence_.Begin();
-  }
-  if (job_.run.stop()) safe_step_.HoldForStop(watch_.KeepsRanksFromSnapshot());
-  EndIfFinished(members);
-  if (job_.run.outcome()) return;
-  if (job_.run.conclusion()) return fence_.Begin();
-  RegroupIfWanted(members);
-}
-
-void Supervisor::RegroupIfWanted(const std::vector<Member>& members) {
-  exclusion_.ExcludeFailedHardware();
-  const std::optional<Membership::Regroup> regroup =
-      membership_.ReasonToRegroup(members, *recovery_);
-  if (!regroup) return safe_step_.StopHolding();
-  if (!regroup->leaving.empty() && !safe_step_.HoldForDrain(regroup->leaving)) return;
-  journal_.Note(v1::Event::INFO, "regroup", "regrouping: " + regroup->why);
-  fence_.Begin();
-}
-
-void Supervisor::NoteRecovery(const std::vector<Member>& members) {
-  if (members.empty() || members.size() < job_.run.world_size()) return;
-  if (warned_of_fresh_start_ != job_.run.generation()) {
-    if (const std::string warning = recovery_->WarnOfFreshStart(members); !warning.empty()) {
-      warned_of_fresh_start_ = job_.run.generation();
-      journal_.Note(v1::Event::WARNING, "fresh-start", warning);
-    }
-  }
-  if (faults_.empty() || faults_.First() != nullptr) return;
-  const std::optional<Recovery::Resumption> resumption = recovery_->Resumed(members);
-  if (!resumption) return;
-  const absl::Duration repeated =
-      static_cast<double>(resumption->steps_lost.value_or(0)) * step_time_;
-  lost_time_.WriteOff(repeated);
-  job_.steps.latest = resumption->step;
-  faults_.NoteRecovered(*resumption, repeated);
-}
-
-bool Supervisor::JudgeReplay() {
-  using Kind = ReplayJudge::Decision::Kind;
-  const ReplayJudge::Decision decision = replay_judge_.Advance();
-  if (decision.kind == Kind::kGoOn) return true;
-  if (decision.kind == Kind::kEndJob)
-    ending_.Conclude(Conclusion::Kind::kFailed, "The job failed, because " + decision.why);
-  if (!job_.run.outcome()) fence_.Begin();
-  return false;
-}
-
-void Supervisor::PassBarrier(const std::vector<Member>& members) {
-  const uint32_t next = job_.run.barriers_passed() + 1;
-  const auto entered = [&](const Member& member) {
-    return member.State().barriers_entered() >= next;
-  };
-  if (members.size() == job_.run.world_size() && absl::c_all_of(members, entered))
-    job_.run.CountBarriers(next);
-}
-
-std::optional<Verdict> Supervisor::Inspect(const std::vector<Member>& members) {
-  const bool was_stalled = watch_.stalled();
-  std::optional<Verdict> verdict = watch_.Inspect(members);
-  warnings_.Write();
-  ending_.SetRemarks(watch_.Remarks());
-  // A stall is found some time after it began, and that time was booked as useful.
-  if (!was_stalled && (verdict || watch_.stalled()) && ShowProgress(members))
-    lost_time_.WriteOff(job_.now - watch_.LastProgress());
-  return verdict;
-}
-
-bool Supervisor::EndIfRefused(const std::vector<Member>& members) {
-  const std::string why = FindRefusal(job_, members);
-  if (why.empty()) return false;
-  ending_.Refuse(why);
-  if (!job_.run.outcome() && job_.run.stage() == Stage::kRunning) fence_.Begin();
-  return true;
-}
-
-void Supervisor::EndIfFinished(const std::vector<Member>& members) {
-  if (members.size() != job_.run.world_size()) return;
-  bool early = false;
-  for (const Member& member : members) {
-    if (!recovery_->Finished(member)) return;
-    early = early || recovery_->FinishedEarly(member);
-  }
-  if (replay_judge_.HoldsUpTheEnd()) return;
-  if (const std::string why = early ? "" : FindRefusalAtEnd(job_, members); !why.empty())
-    return ending_.Refuse(why);
-  if (!early) return ending_.ConcludeFinished(Conclusion::Kind::kFinished);
-  if (job_.run.stop()) ending_.ConcludeFinished(Conclusion::Kind::kStopped);
-}
-
-void Supervisor::ActOn(const Verdict& verdict) {
-  faults_.Add(verdict);
-  for (const Member& member : verdict.replace) fence_.Kill(member);
-  for (const Task* task : verdict.evict) fence_.Evict(*task);
-}
-
-void Supervisor::AwaitFence() {
-  // A peer may have died of a rank's refusal before that was heard of.
-  if (EndIfRefused(job_.Members()) && job_.run.outcome()) return;
-  faults_.AddCrashes(*recovery_);
-  if (!KnowsTheGroup() && !job_.run.conclusion() &&
-      job_.run.TimeInStage() < job_.options.join_timeout)
-    return;
-  const std::optional<Fence::Holdouts> holdouts = fence_.Check(*recovery_);
-  if (!holdouts) return;
-  if (!holdouts->ranks.empty()) ActOn(JudgeUnresponsive(job_, holdouts->ranks));
-  if (!holdouts->tasks.empty()) {
-    ActOn(JudgeLoss(job_, holdouts->tasks, "the others cannot go on"));
-    // Exits that waited for this verdict.
-    faults_.AddCrashes(*recovery_);
-  }
-
-  const std::vector<Member> members = job_.Members();
-  if (faults_.First() == nullptr && !job_.run.stop()) {
-    if (const std::optional<Verdict> verdict = JudgeFailures(members)) ActOn(*verdict);
-  }
-  for (const Member& member : members) {
-    if (member.report->progress().step() > 1)
-      step_time_ = absl::Seconds(member.report->progress().step_seconds());
-  }
-  replay_judge_.NoteEndOfGeneration();
-  const RestartPolicy::Decision decision = DecideOnRestart();
-  watch_.Reset();
-  if (!job_.run.stop()) {
-    ending_.SetRemarks("");
-  } else if (const v1::Incident* fault = faults_.First(); fault != nullptr && !job_.kind.resident) {
-    ending_.SetRemarks(" " + fault->summary());
-  }
-  warnings_.Write();
-  fence_.Close();
-  regroup_not_before_ = job_.now + decision.delay;
-  if (!decision.give_up.empty()) {
-    ending_.Conclude(Conclusion::Kind::kFailed, "The job failed: " + decision.give_up);
-  } else if (formed_to_stop_) {
-    ending_.Conclude(Conclusion::Kind::kStopped, "The ranks could not regroup, and were killed.");
-  }
-}
-
-RestartPolicy::Decision Supervisor::DecideOnRestart() {
-  const v1::Incident* fault = faults_.First();
-  // A generation that is formed only to save the state uses no restart.
-  if (fault == nullptr || job_.run.stop() || job_.run.conclusion()) return {};
-  RestartPolicy::Decision decision = restart_policy_.Decide(*fault, *recovery_);
-  if (decision.give_up.empty() && decision.uses_restart)
-    job_.run.CountRestarts(std::min(job_.run.restarts() + 1, job_.MaxRestarts()));
-  return decision;
 }
 
 }  // namespace rollcall::coordinator

@@ -10,13 +10,16 @@
 #include "common/random.h"
 #include "coordinator/core/admission.h"
 #include "coordinator/core/adoption.h"
+#include "coordinator/core/bad_steps.h"
 #include "coordinator/core/directives.h"
 #include "coordinator/core/drains.h"
+#include "coordinator/core/drill.h"
 #include "coordinator/core/ending.h"
 #include "coordinator/core/host_health.h"
 #include "coordinator/core/membership.h"
 #include "coordinator/core/pacer.h"
 #include "coordinator/core/replay_judge.h"
+#include "coordinator/core/requested_restart.h"
 #include "coordinator/core/restart_policy.h"
 #include "coordinator/core/seeds.h"
 #include "coordinator/core/waiting.h"
@@ -51,6 +54,7 @@ class Supervisor {
   Pacer& pacer() { return pacer_; }
   Watch& watch() { return watch_; }
   Drains& drains() { return drains_; }
+  RequestedRestart& restart() { return restart_; }
   Ending& ending() { return ending_; }
 
  private:
@@ -72,8 +76,11 @@ class Supervisor {
   bool PassPreflight(const std::vector<const Task*>& group);
   // `awaited` is a task whose checkpoint folder has not been read, or null.
   void GiveUpGathering(const Task* awaited);
+
+  // These are in supervise_generation.cc.
   void NoteRecovery(const std::vector<Member>& members);
-  // Says whether the generation may go on.
+  // Both say whether the generation may go on.
+  bool JudgeBadSteps(const std::vector<Member>& members);
   bool JudgeReplay();
   void PassBarrier(const std::vector<Member>& members);
   std::optional<Verdict> Inspect(const std::vector<Member>& members);
@@ -109,6 +116,9 @@ class Supervisor {
   SafeStep safe_step_{job_, job_.snapshots, journal_};
   SnapshotSaves snapshot_saves_{job_, safe_step_, journal_, save_seed_};
   ReplayJudge replay_judge_{job_, job_.replay, journal_};
+  BadSteps bad_steps_{job_, job_.bad_steps, exclusion_, journal_};
+  RequestedRestart restart_{job_, job_.restart, safe_step_, watch_, journal_};
+  Drill drill_{job_, job_.restart, safe_step_};
   LastSave last_save_{job_, fence_, snapshot_saves_, journal_};
   Ending ending_{job_, job_.run, last_save_, journal_, lost_time_};
   Directives directives_{job_, fence_, last_save_, safe_step_, snapshot_saves_, watch_.stacks()};

@@ -9,6 +9,7 @@
 #include "coordinator/diagnosis/collective_verdicts.h"
 #include "coordinator/diagnosis/collectives.h"
 #include "coordinator/diagnosis/exception_verdicts.h"
+#include "coordinator/diagnosis/hang_limit.h"
 #include "coordinator/diagnosis/health_verdicts.h"
 
 namespace rollcall::coordinator {
@@ -34,6 +35,15 @@ constexpr absl::Duration kLeastStillness = absl::Seconds(15);
 // Sooner than this, a rank's report may still show the forward pass of its last step.
 constexpr absl::Duration kLeastEvaluation = absl::Seconds(1);
 constexpr absl::Duration kWaitForStacks = absl::Seconds(2);
+
+void PlanRestart(v1::Incident& incident) {
+  incident.set_planned(true);
+  incident.set_remedy(
+      "The job goes on from its safe step, and uses no restart for that. If it pauses at this line "
+      "again, Rollcall waits there as long as the process group would. Wrap a wait that is meant "
+      "to "
+      "be long in rollcall.phase().");
+}
 
 }  // namespace
 
@@ -184,9 +194,30 @@ std::optional<Verdict> StallWatch::InspectHoldUp(const std::vector<Member>& witn
   const bool limited =
       job_.options.hang_timeout || (budget.for_start_up && job_.options.startup_timeout);
   const bool overdue = stalled > TimeToAct(budget) && (limited || !working_);
+  if (!overdue && IsWorthARestart(witnesses, stalled)) {
+    std::optional<Verdict> restart = WarnOrAct(std::move(verdict), true);
+    if (restart) PlanRestart(restart->incident);
+    return restart;
+  }
   if (working_ && !overdue && verdict.incident.kind() == v1::Incident::RANK_STUCK)
     WithholdBlame(verdict.incident);
   return WarnOrAct(std::move(verdict), overdue);
+}
+
+absl::Duration StallWatch::HangLimitOf(const std::vector<Member>& members) const {
+  return board_.Find(Topic::kProtection) != nullptr ? absl::InfiniteDuration()
+                                                    : HangLimit(job_, members);
+}
+
+bool StallWatch::IsWorthARestart(const std::vector<Member>& witnesses,
+                                 absl::Duration stalled) const {
+  if (job_.run.stop() || witnesses.size() < job_.run.world_size()) return false;
+  // Time in which the ranks were seen to be at work does not count.
+  for (const std::optional<Instant>& at_work : {worked_, excused_}) {
+    if (at_work) stalled = std::min(stalled, job_.now - *at_work);
+  }
+  return stalled > HangLimitOf(witnesses) && !AnyAtSlowWork(witnesses) &&
+         !HasPausedHereBefore(job_, witnesses);
 }
 
 absl::Duration StallWatch::StillFor(const std::vector<Member>& witnesses) const {

@@ -36,6 +36,8 @@ class StallWatch {
   Instant LastProgress() const { return std::max(job_.LastProgress(), thawed_); }
   // Infinite if stalls are not acted on.
   absl::Duration HangTimeout() const;
+  // As HangLimit, unless the job is known not to be protected at present.
+  absl::Duration HangLimitOf(const std::vector<Member>& members) const;
   // How long a rank that is frozen, or a task that is silent while its peers wait, is given.
   absl::Duration TimeToReplace() const;
 
@@ -53,6 +55,8 @@ class StallWatch {
   bool IsExcused(const std::vector<Member>& witnesses, absl::Duration stalled) const;
   std::optional<Verdict> InspectHoldUp(const std::vector<Member>& witnesses,
                                        absl::Duration stalled);
+  // Whether to go back to the safe step now, although the hang timeout has not passed.
+  bool IsWorthARestart(const std::vector<Member>& witnesses, absl::Duration stalled) const;
   // For ranks that have no way to show progress, or none yet.
   std::optional<Verdict> InspectStillness(const std::vector<Member>& witnesses);
   // Zero unless the ranks' stacks and use of the CPU have stood still for long enough to warn.

@@ -3,6 +3,7 @@
 #include <absl/algorithm/container.h>
 
 #include "common/status.h"
+#include "coordinator/diagnosis/bad_step_verdicts.h"
 #include "coordinator/diagnosis/health_verdicts.h"
 
 namespace rollcall::coordinator {
@@ -18,16 +19,21 @@ uint64_t NotFiniteSince(const Member& member) { return member.Observed().not_fin
 void TrainingWatch::Inspect(const std::vector<Member>& members) {
   InspectSaves(members);
   if (job_.kind.resident) return;
-  InspectLoss(members);
+  if (absl::c_any_of(members, HasBadStep)) {
+    InspectIgnoredBadStep(members);
+  } else {
+    InspectLoss(members);
+  }
   InspectGroup(members);
   InspectProtection(members);
 }
 
 void TrainingWatch::Reset() {
-  for (const Topic topic : {Topic::kSpeed, Topic::kLoss, Topic::kAlone})
+  for (const Topic topic : {Topic::kSpeed, Topic::kLoss, Topic::kBadStep, Topic::kAlone})
     board_.Clear(topic, "its generation ended");
   slow_rank_.reset();
   not_finite_since_.reset();
+  bad_step_since_.reset();
 }
 
 void TrainingWatch::InspectSpeed(const std::vector<Member>& witnesses, Instant last_progress,
@@ -97,6 +103,16 @@ void TrainingWatch::InspectLoss(const std::vector<Member>& members) {
       job_.now - *not_finite_since_ > kHeartbeatsToCompareLosses * job_.heartbeat_interval) {
     board_.Warn(Topic::kLoss, JudgeLossNotFinite(members).incident);
   }
+}
+
+void TrainingWatch::InspectIgnoredBadStep(const std::vector<Member>& members) {
+  if (job_.options.on_bad_step != OnBadStep::kIgnore || board_.Find(Topic::kBadStep) != nullptr)
+    return;
+  if (!bad_step_since_) bad_step_since_ = job_.now;
+  if (!HeardEnoughOfBadStep(members, job_.now - *bad_step_since_)) return;
+  v1::Incident warning = JudgeBadStep(members).incident;
+  warning.set_summary(warning.summary() + " The job trained on, as --on-bad-step ignore asks.");
+  board_.Warn(Topic::kBadStep, std::move(warning));
 }
 
 void TrainingWatch::InspectGroup(const std::vector<Member>& members) {

@@ -25,6 +25,7 @@ class TrainingWatch {
   void InspectSaves(const std::vector<Member>& members);
   void InspectProtection(const std::vector<Member>& members);
   void InspectLoss(const std::vector<Member>& members);
+  void InspectIgnoredBadStep(const std::vector<Member>& members);
   void InspectGroup(const std::vector<Member>& members);
 
   const Job& job_;
@@ -32,6 +33,7 @@ class TrainingWatch {
   std::optional<Rank> slow_rank_;
   Instant slow_since_;
   std::optional<Instant> not_finite_since_;
+  std::optional<Instant> bad_step_since_;
   // The warning that the job is not protected stays until another step is safe.
   uint64_t safe_when_unprotected_ = 0;
 };

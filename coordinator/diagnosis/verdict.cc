@@ -41,7 +41,7 @@ bool Blames(const v1::Incident& incident, Rank rank) {
 
 void Stamp(const Job& job, v1::Incident& incident) {
   if (incident.generation() == 0) incident.set_generation(Number(job.run.generation()));
-  incident.set_step(job.steps.furthest);
+  if (incident.kind() != v1::Incident::BAD_STEP) incident.set_step(job.steps.furthest);
 }
 
 }  // namespace rollcall::coordinator

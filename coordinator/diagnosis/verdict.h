@@ -30,7 +30,8 @@ struct Verdict {
 
 bool Blames(const v1::Incident& incident, Rank rank);
 
-// Gives the incident the job's step, and the current generation unless it names one.
+// Gives the incident the current generation unless it names one, and the job's step unless it is
+// about a bad one.
 void Stamp(const Job& job, v1::Incident& incident);
 
 // "rank 3", or "ranks 0-2, 5".

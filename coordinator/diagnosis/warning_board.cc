@@ -46,9 +46,10 @@ void WarningBoard::Clear(Topic topic, const std::string& why) {
 
 std::optional<Topic> WarningBoard::Withdraw(const v1::Incident& fault) {
   const bool foretold = fault.has_exception() && open_.contains(Topic::kException);
-  const Topic topic = fault.kind() == v1::Incident::TASK_LOST ? Topic::kSilence
-                      : foretold                              ? Topic::kException
-                                                              : Topic::kStall;
+  const Topic topic = fault.kind() == v1::Incident::TASK_LOST  ? Topic::kSilence
+                      : fault.kind() == v1::Incident::BAD_STEP ? Topic::kLoss
+                      : foretold                               ? Topic::kException
+                                                               : Topic::kStall;
   const v1::Incident* warning = Find(topic);
   if (warning == nullptr) return std::nullopt;
   const auto& suspects = warning->culprits();

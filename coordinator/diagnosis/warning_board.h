@@ -11,7 +11,17 @@
 namespace rollcall::coordinator {
 
 // A frozen rank counts as a stall.
-enum class Topic { kSilence, kStall, kException, kSpeed, kSaves, kLoss, kAlone, kProtection };
+enum class Topic {
+  kSilence,
+  kStall,
+  kException,
+  kSpeed,
+  kSaves,
+  kLoss,
+  kBadStep,
+  kAlone,
+  kProtection
+};
 
 class WarningBoard {
  public:

@@ -151,8 +151,8 @@ bool Watch::KeepsRanksFromSnapshot() const {
 
 std::string Watch::Remarks() const {
   std::string text;
-  for (const Topic topic :
-       {Topic::kException, Topic::kStall, Topic::kLoss, Topic::kAlone, Topic::kProtection}) {
+  for (const Topic topic : {Topic::kException, Topic::kStall, Topic::kLoss, Topic::kBadStep,
+                            Topic::kAlone, Topic::kProtection}) {
     const v1::Incident* warning = board_.Find(topic);
     // If the job has finished by itself, its stall was harmless and is not worth repeating.
     if (warning != nullptr && (topic != Topic::kStall || job_.run.stop()))

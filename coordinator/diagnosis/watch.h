@@ -35,6 +35,10 @@ class Watch {
   const v1::Incident* RecentStall() const { return stalls_.RecentStall(); }
   Instant LastProgress() const { return stalls_.LastProgress(); }
   absl::Duration HangTimeout() const { return stalls_.HangTimeout(); }
+  // The same, or the earlier time at which a protected job is restarted for a first pause.
+  absl::Duration TimeToActOnHang(const std::vector<Member>& members) const {
+    return std::min(HangTimeout(), stalls_.HangLimitOf(members));
+  }
   // The open warnings that the closing message should repeat, each after a space.
   std::string Remarks() const;
 

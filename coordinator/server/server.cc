@@ -102,6 +102,10 @@ class GrpcServer : public Server {
                                               });
     Serve<v1::StopRequest, v1::ControlReply>(&Service::RequestStopJob,
                                              [this](const auto&) { return Said(core_->Stop()); });
+    Serve<v1::RestartRequest, v1::ControlReply>(
+        &Service::RequestRestartJob, [this](const auto& request) {
+          return Said(core_->Restart(request.id(), request.drill()));
+        });
     Serve<v1::TaskRequest, v1::ControlReply>(
         &Service::RequestDrainTask,
         [this](const auto& request) { return Said(core_->Drain(request.task())); });

@@ -117,7 +117,7 @@ function drawIncidents({incidents}) {
 function layOutIncidents(incidents) {
   byId("incidents").replaceChildren(...incidents.map((incident) => {
     const steps = incident.steps_lost_known ? incident.steps_lost : "an unknown number of";
-    const cost = incident.seconds > 0 ? `${brief(incident.seconds)} s and ${steps} steps` : "";
+    const cost = incident.seconds > 0 ? `${incident.cost} It lost ${steps} steps.` : "";
     const rows = [["Culprit", incident.culprits.join(", ") || "The evidence singles out nobody."],
       ["Evidence", incident.evidence, "code"], ["Stack", incident.stack, "code"],
       ["Remedy", incident.remedy], ["Action", incident.action], ["Replay", incident.replay],

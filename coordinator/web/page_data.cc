@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "coordinator/record/cost.h"
 #include "coordinator/web/views.h"
 
 namespace rollcall::coordinator {
@@ -39,6 +40,7 @@ json IncidentOf(const v1::Incident& incident) {
       {"replay", incident.replay_summary()},
       {"steps_lost", incident.steps_lost()},
       {"steps_lost_known", incident.steps_lost_known()},
+      {"cost", DescribeCost(incident)},
       {"duration", incident.duration_seconds()},
       {"seconds", std::max(incident.seconds_lost(), incident.restored_time() - incident.time())}};
 }

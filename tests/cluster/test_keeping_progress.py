@@ -213,7 +213,7 @@ for step in rollcall.protect(model=model, flaky=Flaky()).steps(10**6):
 @needs_frameworks
 @long
 def test_a_loss_that_stays_nan_is_told_while_it_runs_and_at_its_end(lab):
-    job = launch(lab, "nan", STEPS=10**6, PAUSE=0.1)
+    job = launch(lab, "nan", ROLLCALL_ON_BAD_STEP="ignore", STEPS=10**6, PAUSE=0.1)
     assert "not been finite since step 11" in lab.incident("UNPROTECTED")["summary"]
     assert not lab.status()["is_protected"]
     lab.call("stop")

@@ -9,7 +9,7 @@ import socket
 import sys
 
 import pytest
-from harness import BUILD, ROOT, descendants, ranks_of, wait_for
+from harness import BUILD, ROOT, descendants, ranks_of
 
 PYTHON = sys.executable
 LOOP = """
@@ -147,36 +147,6 @@ def test_it_is_named_though_the_peer_exited_before_its_agent_had_reported_it(lab
     lab.until("its exit", lambda _: not os.path.exists(f"/proc/{pid}"))
     late.send_signal(signal.SIGCONT)
     assert "failed: worker:1" in coordinator.ends(1)
-
-
-def test_a_preloaded_start_looks_like_a_cold_one(lab):
-    framework = "import os; level = os.environ.get('FRAME_LEVEL'); "
-    framework += "born = os.environ['ROLLCALL_GENERATION']; open(f'imported-{os.getpid()}', 'w')"
-    lab.script(framework, "site/tensorflow.py")
-    text = """
-import json, os, sys, time, rollcall
-os.environ["FRAME_LEVEL"] = "2"
-import tensorflow
-view = [sys.argv, __name__, __file__, sys.path, os.getcwd(), sorted(os.environ)]
-print("view", json.dumps(view))
-print("born", tensorflow.born, "runs", os.environ["ROLLCALL_GENERATION"])
-rollcall.step()
-while os.environ["ROLLCALL_GENERATION"] == "1": time.sleep(1)
-"""
-    flags = ["--preload", "--max-restarts", "1"]
-    job = lab.run(1, PYTHON, lab.script(text), "a b", flags=flags, env={"PYTHONPATH": "site"})
-    wait_for("the standby", lambda: len(list(lab.path.glob("imported-*"))) == 2)
-    os.kill(ranks_of(lab.training())[0]["pid"], signal.SIGKILL)
-    output = job.ends()
-    cold, warm = re.findall(r"\] view (.*)", output)
-    assert cold == warm and "born 1 runs 2" in output
-    assert "FRAME_LEVEL is read at import" in output
-
-
-def test_a_command_that_cannot_be_preloaded_says_so(lab):
-    program = lab.script("import rollcall, time\nrollcall.step()\ntime.sleep(600)")
-    job = lab.run(1, "sh", "-c", f"{PYTHON} {program}", flags=["--preload"])
-    job.says("starts cold, because it does not start Python directly")
 
 
 def test_debug_gives_one_rank_the_terminal(lab):

@@ -75,10 +75,8 @@ def test_a_stop_saves_and_the_next_launch_goes_on(lab):
     job = disturbed(lab, STEPS, WAIT, flags=SAVED)
     safe = waiting(lab)
     status = lab.status()
-    assert status["is_protected"] and (status["max_restarts"], status["hang_timeout_seconds"]) == (
-        10,
-        1800,
-    )
+    assert status["is_protected"] and status["max_restarts"] == 10
+    assert 60 <= status["hang_timeout_seconds"] < 1800
     assert re.search(r"Safe step: \d+\.", lab.call("status").stdout)
     assert re.search(r"\nrollcall_safe_step [1-9]", lab.metrics())
     for pid in [job.pid, *descendants(job.pid)]:
@@ -186,7 +184,8 @@ def test_replicas_that_drift_apart_are_each_kept(lab):
 @needs_frameworks
 @long
 def test_a_step_that_is_not_finite_never_becomes_safe(lab):
-    disturbed(lab, command("steps", "nan"), WAIT, workers=2, env={"PAUSE": "0.1"})
+    flags = ["--on-bad-step", "ignore"]
+    disturbed(lab, command("steps", "nan"), WAIT, workers=2, flags=flags, env={"PAUSE": "0.1"})
     assert waiting(lab, 2) <= 12
 
 

@@ -1,6 +1,7 @@
-"""protected_job.py cpu|cuda none|kill eager|graph: a protected DDP loop.
+"""protected_job.py cpu|cuda none|faults eager|graph: a protected DDP loop.
 
-With `kill`, rank 1 dies once. With `graph`, the optimizer's step is a replayed CUDA graph.
+With `faults`, rank 1 dies once, and later has a NaN once. With `graph`, the optimizer's step is a
+replayed CUDA graph.
 """
 
 import copy
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 DEVICE, FAULT, UPDATE = sys.argv[1:]
-STEPS, FAULT_STEP = 150, 120
+STEPS, KILL_STEP, NAN_STEP = 150, 120, 140
 # Large enough for the copy to last into the next forward pass.
 WIDTH = 2048 if DEVICE == "cuda" else 64
 
@@ -55,9 +56,14 @@ if as_graph:
 run = rollcall.protect(model=model, optimizer=optimizer)
 for step in run.steps(STEPS):
     time.sleep(0.02)
-    is_first = os.environ["ROLLCALL_GENERATION"] == "1"
-    if is_first and (FAULT, step, dist.get_rank()) == ("kill", FAULT_STEP, 1):
+    generation = (
+        os.environ["ROLLCALL_GENERATION"] if (FAULT, dist.get_rank()) == ("faults", 1) else ""
+    )
+    if (generation, step) == ("1", KILL_STEP):
         os.kill(os.getpid(), signal.SIGKILL)
+    if (generation, step) == ("2", NAN_STEP):
+        # The scaler would take a NaN in the inputs for an overflow, and skip that step.
+        (inputs if UPDATE == "graph" else layers[0].bias.data).fill_(float("nan"))
     backward(inputs)
     inputs = torch.randn(16, 32, device=DEVICE)
     if as_graph:

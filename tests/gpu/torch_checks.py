@@ -147,13 +147,19 @@ def torch_protected(trial: Trial, update: str = "eager") -> str:
 
     calm = launch(trial, "none", update, script="protected_job.py")
     expect_incidents(calm.finish())
-    job = launch(trial, "kill", update, script="protected_job.py", agent_flags=["--preload"])
-    (incident,) = expect_incidents(job.finish(), ("RANK_KILLED", CULPRIT))
+    job = launch(trial, "faults", update, script="protected_job.py")
+    incident, bad = expect_incidents(job.finish(), ("RANK_KILLED", CULPRIT), ("BAD_STEP", CULPRIT))
+    expect_words(bad["summary"], "Step 141 has", "cpu" if trial.machine.rehearsal else "cuda:0")
+    for words in ("restarts cold", "interpreter of its own"):
+        expect(words not in job.output, f"the ranks were not forked: {words}")
     expect_words(incident["action"], "from the snapshot")
     expect(weights_of(job) == weights_of(calm), "the weights differ from an undisturbed run's")
     expect(incident["replay"] in ("REPLAY_SAME", "REPLAY_UNCHECKED"), incident["replay_summary"])
     lost = f"{incident['steps_lost']} steps lost"
-    return f"the same weights, {describe_recovery(incident)} with {lost}, {incident['replay']}"
+    return (
+        f"the same weights, {describe_recovery(incident)} with {lost}, {incident['replay']}; "
+        f"after a NaN it {describe_recovery(bad)}"
+    )
 
 
 def torch_protected_graph(trial: Trial) -> str:

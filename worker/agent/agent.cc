@@ -42,8 +42,7 @@ constexpr absl::Duration kOutputGrace = absl::Seconds(30);
 class Agent {
  public:
   Agent(const Options& options, CoreOptions core_options, Environment environment,
-        const RankPlan& plan, v1::RecordedCommand command, SignalReader signals,
-        KeptSources kept_sources)
+        const RankPlan& plan, v1::RecordedCommand command, SignalReader signals)
       : options_(options),
         rank_count_(core_options.rank_count),
         numbering_(plan.numbering),
@@ -51,12 +50,12 @@ class Agent {
         cpus_(plan.cpus),
         record_(std::move(command)),
         signals_(std::move(signals)),
-        kept_sources_(std::move(kept_sources)),
         snapshots_(core_options.snapshots.port, options.credentials, options.checkpoints),
         core_(std::move(core_options), Instant::Now()),
         connection_(Connection::Start(options.coordinator, options.failover, options.credentials,
                                       options.spec ? options.spec->tasks.size() : 0)),
-        standbys_(options.preload ? rank_count_ : 0, options.command),
+        standbys_(options.preload, rank_count_, options.command,
+                  cpus_.empty() ? std::vector<int>() : cpus_.front()),
         warm_spare_(rank_count_, options.command, environment_),
         health_(plan.watched_gpus) {
     if (!IsOwnRank(options.command)) Apply(RenewPorts());
@@ -102,17 +101,20 @@ class Agent {
     core_.SetTime(now);
     const bool inspect = now - inspected_ > kInspectEvery;
     if (inspect) inspected_ = now;
+    std::vector<const RankProcess*> ranks;
     for (const auto& [launch, process] : processes_) {
       process->Poll(core_);
       if (inspect) process->Inspect(core_);
-      if (launch != newest_) continue;
-      standbys_.Advance(*process, now);
-      if (inspect && process->stands_by() && CommandOf(process->pid()) == options_.command)
+      if (core_.IsCurrent(launch)) ranks.push_back(process.get());
+      if (launch == newest_ && inspect && process->stands_by() &&
+          CommandOf(process->pid()) == options_.command)
         core_.NoteStandsBy();
     }
+    standbys_.Advance(core_, ranks, now);
+    std::erase_if(processes_, [](const auto& entry) { return entry.second->failed_to_start(); });
     health_.Poll(core_);
     if (core_.spare() != nullptr) {
-      RequireHashSeed(HashSeedFor(core_.spare()->seed(), environment_));
+      PrepareFor(core_.spare()->seed(), core_.spare()->version());
       warm_spare_.Advance(core_, processes_.size() + standbys_.size());
     }
     while (const std::optional<Signal> signal = signals_.Next()) {
@@ -142,10 +144,20 @@ class Agent {
     }
   }
 
-  // Discards the waiting processes that were started with another.
-  void RequireHashSeed(const std::string& hash_seed) {
-    standbys_.RequireHashSeed(hash_seed);
-    warm_spare_.RequireHashSeed(hash_seed);
+  // Gives the variables that Python reads before it can wait for a launch. Discards the waiting
+  // processes that were started with other values.
+  Environment PrepareFor(uint64_t seed, const v1::ProgramVersion& version) {
+    if (std::exchange(version_, version.first_generation()) != version.first_generation()) {
+      absl::StatusOr<KeptSources> fresh = KeptSources::Create();
+      if (!fresh.ok()) Log(LogLevel::kWarning, Message(fresh.status()));
+      kept_sources_ = std::move(fresh);
+    }
+    Environment variables = VersionVariables(version);
+    variables[kHashSeedVariable] = HashSeedFor(seed, environment_);
+    variables[kKeptSourcesVariable] = kept_sources_.ok() ? kept_sources_->Path() : "";
+    standbys_.Require(variables);
+    warm_spare_.Require(variables);
+    return variables;
   }
 
   void Reap() {
@@ -154,11 +166,12 @@ class Agent {
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
       if (health_.Keeps(pid)) health_.OnExit(core_, status);
       const auto found = FindKeeper(pid);
-      standbys_.OnKeeperExit(pid);
+      standbys_.OnChildExit(pid);
       warm_spare_.OnKeeperExit(core_, pid);
       orphans = orphans || found == processes_.end() || status != 0;
       if (found == processes_.end()) continue;
       found->second->OnKeeperExit(core_);
+      if (core_.IsCurrent(found->first)) standbys_.Review(*found->second);
       processes_.erase(found);
     }
     if (!orphans) return;
@@ -204,10 +217,12 @@ class Agent {
     variables["TORCHELASTIC_ERROR_FILE"] = ErrorFileFor(start.place);
     if (!options_.rendezvous_id.empty()) variables["TORCHELASTIC_RUN_ID"] = options_.rendezvous_id;
     if (variables.contains("ROLE_NAME")) variables["ROLE_NAME"] = options_.output.role;
-    variables[kHashSeedVariable] = HashSeedFor(core_.assignment().seed(), environment_);
-    RequireHashSeed(variables[kHashSeedVariable]);
-    if (start.place.generation() > 1)
-      kept_sources_.WarnOfChanges(options_.command, core_.assignment().run_started());
+    const v1::Assignment& assignment = core_.assignment();
+    variables.merge(PrepareFor(assignment.seed(), assignment.version()));
+    if (start.place.generation() > std::max(version_, 1U) && kept_sources_.ok()) {
+      kept_sources_->WarnOfChanges(
+          options_.command, std::max(assignment.run_started(), assignment.version().since()));
+    }
     Environment environment = variables;
     environment.insert(environment_.begin(), environment_.end());
     newest_ = start.launch;
@@ -224,10 +239,7 @@ class Agent {
       processes_[start.launch] = *std::move(process);
       return;
     }
-    v1::RankExit exit;
-    exit.set_status(127);
-    exit.set_last_output(PlainText(Message(process.status())));
-    core_.OnRankExit(start.launch, exit);
+    core_.OnRankExit(start.launch, FailureToStart(process.status()));
   }
 
   void Apply(const MoveRank& move) {
@@ -279,7 +291,9 @@ class Agent {
   const std::vector<std::vector<int>> cpus_;
   RunRecord record_;
   SignalReader signals_;
-  KeptSources kept_sources_;
+  absl::StatusOr<KeptSources> kept_sources_ = KeptSources::Create();
+  // The ProgramVersion.first_generation that they are of.
+  uint32_t version_ = 0;
   snapshot::Service snapshots_;
   Core core_;
   std::unique_ptr<Connection> connection_;
@@ -332,8 +346,6 @@ absl::StatusOr<int> Run(Options options) {
   RETURN_IF_ERROR(MakeRoomForRanks(plan.count));
   Environment environment = BaseEnvironment(CurrentEnvironment(), plan.count_on_host);
   if (!plan.gpus.empty()) environment["CUDA_VISIBLE_DEVICES"] = plan.gpus;
-  ASSIGN_OR_RETURN(KeptSources kept_sources, KeptSources::Create());
-  environment[kKeptSourcesVariable] = kept_sources.Path();
 
   CoreOptions core{
       .job = options.job,
@@ -354,7 +366,8 @@ absl::StatusOr<int> Run(Options options) {
     core.spec_digest = options.spec->Digest();
     core.spec_lines = options.spec->Lines();
   }
-  if (options.preload) environment[kPreloadVariable] = "1";
+  if (options.preload != Preload::kNever)
+    environment[kPreloadVariable] = options.preload == Preload::kAlways ? "always" : "if protected";
   ReservedPort snapshot_port{};
   if (!core.resident) {
     ASSIGN_OR_RETURN(snapshot_port, ReservePort());
@@ -371,8 +384,7 @@ absl::StatusOr<int> Run(Options options) {
     core.snapshots.folder = options.checkpoints.path;
     core.snapshots.save_every = options.checkpoint_every;
   }
-  return Agent(options, std::move(core), std::move(environment), plan, recorded, std::move(signals),
-               std::move(kept_sources))
+  return Agent(options, std::move(core), std::move(environment), plan, recorded, std::move(signals))
       .Run();
 }
 

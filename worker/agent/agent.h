@@ -21,6 +21,9 @@ namespace rollcall::agent {
 // How to count a task's ranks, where no number is given.
 enum class OneRankFor { kGpuElseTask, kGpuElseCpu, kGpu, kCpu };
 
+// For which commands processes are kept waiting to become the next ranks.
+enum class Preload { kNever, kIfProtected, kAlways };
+
 struct Options {
   std::string job;
   // Unset only with `any_task`.
@@ -48,7 +51,7 @@ struct Options {
   absl::Duration join_timeout;
   // Log only warnings and errors.
   bool quiet = false;
-  bool preload = false;
+  Preload preload = Preload::kIfProtected;
   // Protect Trainer and Lightning with no call from the script.
   bool protect = false;
   // Where protected ranks' snapshots are saved, and how often. With no path, nowhere.

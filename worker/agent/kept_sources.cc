@@ -1,9 +1,7 @@
 #include "worker/agent/kept_sources.h"
 
 #include <absl/time/time.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "common/log.h"
 #include "common/status.h"
@@ -28,13 +26,8 @@ bool WasModifiedAfter(const std::string& path, double unix_seconds) {
 }  // namespace
 
 absl::StatusOr<KeptSources> KeptSources::Create() {
-  Fd memory(memfd_create("rollcall-sources", MFD_CLOEXEC));
-  if (!memory.valid()) return SystemError("make the memory for the program's files");
+  ASSIGN_OR_RETURN(Fd memory, MakeMemoryFile("rollcall-sources"));
   return KeptSources(std::move(memory));
-}
-
-std::string KeptSources::Path() const {
-  return fmt::format("/proc/{}/fd/{}", getpid(), memory_.get());
 }
 
 void KeptSources::WarnOfChanges(const std::vector<std::string>& command, double launched) {

@@ -1,6 +1,6 @@
-// The memory in which Python ranks keep the program's files as they were at the launch, so that a
-// recovery runs the same code. The agent only owns the memory, and never reads it. The ranks fill
-// it and bound it: see worker/python/rollcall/_sources.
+// The memory in which Python ranks keep the program's files as they were at the launch or at the
+// last `rollcall restart`, so that a recovery runs the same code. The agent only owns the memory,
+// and never reads it. The ranks fill it and bound it: see worker/python/rollcall/_sources.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -21,7 +21,7 @@ class KeptSources {
   static absl::StatusOr<KeptSources> Create();
 
   // Other processes of this user can open it for as long as this object lives.
-  std::string Path() const;
+  std::string Path() const { return PathOf(memory_); }
 
   // Warns once of each script on the command line that no rank can keep, such as a shell wrapper,
   // if it has been modified since `launched`, in Unix seconds.

@@ -1,6 +1,7 @@
 #include "worker/agent/rank_environment.h"
 
 #include <absl/strings/str_join.h>
+#include <absl/time/clock.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -37,6 +38,7 @@ bool Misleads(const std::string& name) {
                                     "JAX_COORDINATOR_",
                                     "ROLLCALL_RANK_",
                                     "ROLLCALL_STANDBY",
+                                    "ROLLCALL_FORK_SERVER",
                                     "ROLLCALL_SEED",
                                     kProtectVariable,
                                     "ROLLCALL_INTERFACE",
@@ -96,6 +98,9 @@ Environment BaseEnvironment(Environment inherited, size_t ranks_on_host) {
   // The second name tells the rank that the user has not chosen this.
   if (inherited.try_emplace("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1").second)
     inherited["ROLLCALL_TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1";
+  // A restarted rank then neither compiles nor tunes again, which could also change its results.
+  for (const char* name : {"TORCHINDUCTOR_FX_GRAPH_CACHE", "TRITON_CACHE_AUTOTUNING"})
+    inherited.try_emplace(name, "1");
   if (ranks_on_host > 1) inherited.try_emplace("OMP_NUM_THREADS", "1");
   std::string& path = inherited["PYTHONPATH"];
   path = SharedFile("python") + (path.empty() ? "" : ":" + path);
@@ -118,6 +123,11 @@ std::string HashSeedFor(uint64_t seed, const Environment& base) {
   return std::to_string(std::max(static_cast<uint32_t>(seed), 1U));
 }
 
+Environment VersionVariables(const v1::ProgramVersion& version) {
+  return {{"ROLLCALL_VERSION_GENERATION", std::to_string(std::max(version.first_generation(), 1U))},
+          {"ROLLCALL_VERSION_SINCE", fmt::to_string(version.since())}};
+}
+
 Environment GenerationVariables(const v1::Assignment& assignment, const v1::Roster& roster,
                                 const v1::Place& place, size_t rank_count,
                                 LocalNumbering numbering) {
@@ -137,6 +147,7 @@ Environment GenerationVariables(const v1::Assignment& assignment, const v1::Rost
   set({"ROLLCALL_SEED"}, assignment.seed());
   set({kRunVariable}, assignment.run());
   set({"ROLLCALL_RUN_STARTED"}, assignment.run_started());
+  set({"ROLLCALL_RANK_STARTED"}, absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
   if (roster.tasks().empty() || roster.tasks(0).ports_size() <= static_cast<int>(kSharedPorts))
     return variables;
 

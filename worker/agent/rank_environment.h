@@ -10,8 +10,9 @@
 
 namespace rollcall::agent {
 
-// Set for the ranks of an agent that has --preload, and for those of one that has --protect.
+// Says for which ranks the agent keeps standbys: "always" or "if protected". Unset if for none.
 inline constexpr const char* kPreloadVariable = "ROLLCALL_STANDBY_WANTED";
+// Set for the ranks of an agent that has --protect.
 inline constexpr const char* kProtectVariable = "ROLLCALL_PROTECT_FRAMEWORKS";
 // Python reads this only as it starts, so a waiting interpreter cannot be given another value.
 inline constexpr const char* kHashSeedVariable = "PYTHONHASHSEED";
@@ -29,6 +30,9 @@ void AddCheckpointVariables(const checkpoint::Folder& folder, Environment& envir
 
 // The value of kHashSeedVariable for ranks with this seed: the user's own, if `base` has one.
 std::string HashSeedFor(uint64_t seed, const Environment& base);
+
+// What changes with each `rollcall restart`.
+Environment VersionVariables(const v1::ProgramVersion& version);
 
 // What changes with each generation. `roster` is empty for resident ranks.
 Environment GenerationVariables(const v1::Assignment& assignment, const v1::Roster& roster,

@@ -17,6 +17,9 @@
 namespace rollcall::agent {
 namespace {
 
+// A fork server answers within milliseconds once its imports are done.
+constexpr absl::Duration kWaitForFork = absl::Minutes(1);
+
 template <size_t N>
 std::string TextOf(const std::array<char, N>& field) {
   return PlainText({field.data(), strnlen(field.data(), N)});
@@ -70,9 +73,16 @@ v1::Progress ToProto(const Progress& progress, uint64_t version) {
 
 }  // namespace
 
+v1::RankExit FailureToStart(const absl::Status& error) {
+  v1::RankExit exit;
+  exit.set_status(127);
+  exit.set_last_output(PlainText(Message(error)));
+  return exit;
+}
+
 absl::StatusOr<std::unique_ptr<RankProcess>> RankProcess::Start(
     Launch launch, const std::vector<std::string>& command, Environment environment,
-    const keeper::Label& label) {
+    const keeper::Label& label, ForkServer* server) {
   auto process = std::make_unique<RankProcess>();
   process->launch_ = launch;
   ASSIGN_OR_RETURN(process->page_, ProgressPage::Create());
@@ -80,17 +90,54 @@ absl::StatusOr<std::unique_ptr<RankProcess>> RankProcess::Start(
   ASSIGN_OR_RETURN(process->listener_, ListenForRank(socket_name));
   environment[kAgentSocketVariable] = socket_name;
   environment[kProgressPageVariable] = process->page_->Path();
+  process->command_ = command;
+  process->environment_ = std::move(environment);
+  process->label_ = label;
 
-  ASSIGN_OR_RETURN(auto control, SocketPair(SOCK_SEQPACKET));
-  process->control_ = std::move(control.first);
-  process->Relabel(label);
-  SpawnOptions options{.command = {SiblingProgram("rollcall-keeper")},
-                       .environment = std::move(environment),
-                       .descriptors = {{keeper::kControlFd, control.second.get()}},
-                       .reads_signals = true};
-  options.command.insert(options.command.end(), command.begin(), command.end());
-  ASSIGN_OR_RETURN(process->keeper_, Spawn(options));
+  if (server != nullptr) {
+    ASSIGN_OR_RETURN(const Fd control, process->OpenControl());
+    if (server->Fork(control, socket_name, process->page_->Path()).ok()) {
+      process->fork_asked_ = Instant::Now();
+      return process;
+    }
+  }
+  RETURN_IF_ERROR(process->SpawnKeeper());
   return process;
+}
+
+absl::StatusOr<Fd> RankProcess::OpenControl() {
+  ASSIGN_OR_RETURN(auto ends, SocketPair(SOCK_SEQPACKET));
+  control_ = std::move(ends.first);
+  keeper::Send(control_.get(), label_);
+  return std::move(ends.second);
+}
+
+absl::Status RankProcess::SpawnKeeper() {
+  ASSIGN_OR_RETURN(const Fd control, OpenControl());
+  SpawnOptions options{.command = {SiblingProgram("rollcall-keeper")},
+                       .environment = environment_,
+                       .descriptors = {{keeper::kControlFd, control.get()}},
+                       .reads_signals = true};
+  options.command.insert(options.command.end(), command_.begin(), command_.end());
+  ASSIGN_OR_RETURN(keeper_, Spawn(options));
+  return absl::OkStatus();
+}
+
+void RankProcess::AwaitFork(bool in_any_case) {
+  if (!fork_asked_) return;
+  const std::optional<keeper::Packet> answer = keeper::Receive(control_.get());
+  if (!answer && !in_any_case) return;
+  fork_asked_.reset();
+  if (const auto* forked = answer ? std::get_if<keeper::Forked>(&*answer) : nullptr) {
+    keeper_ = forked->keeper;
+  } else {
+    start_error_ = SpawnKeeper();
+  }
+}
+
+pid_t RankProcess::keeper() {
+  AwaitFork(false);
+  return keeper_;
 }
 
 void RankProcess::Watch(std::vector<pollfd>& fds) const {
@@ -105,6 +152,12 @@ void RankProcess::Watch(std::vector<pollfd>& fds) const {
 
 void RankProcess::Poll(Core& core) {
   if (ended_) return;
+  if (fork_asked_) AwaitFork(Instant::Now() - *fork_asked_ > kWaitForFork);
+  if (fork_asked_) return;
+  if (!start_error_.ok()) {
+    ended_ = true;
+    return core.OnRankExit(launch_, exit_.emplace(FailureToStart(start_error_)));
+  }
   // A rank says what a figure means before it writes the figure, so the page is read first.
   ReadPage(core);
   ReadMessages(core);
@@ -127,7 +180,7 @@ void RankProcess::Accept(Core& core) {
   if (socket_.valid() && (resident_ || stepped_)) return;
   socket_ = std::move(socket);
   received_.Clear();
-  if (std::exchange(frameworks_, std::nullopt)) {
+  if (std::exchange(watched_, false)) {
     // What the last interpreter observed says nothing about this one.
     v1::RankMessage nothing;
     nothing.mutable_observations();
@@ -164,12 +217,9 @@ void RankProcess::OnLine(Core& core, const std::string& line) {
   resident_ = resident_ || message.has_state();
   stands_by_ = stands_by_ || message.state().stands_by();
   warm_ = warm_ || message.warm();
-  if (message.has_greeting()) {
-    const v1::Greeting& greeting = message.greeting();
-    frameworks_.emplace(greeting.frameworks().begin(), greeting.frameworks().end());
-    frameworks_->insert(frameworks_->end(), greeting.libraries().begin(),
-                        greeting.libraries().end());
-  }
+  watched_ = watched_ || message.has_greeting();
+  if (message.has_imports()) imports_ = message.imports();
+  if (message.has_needs_cold_start()) needs_cold_start_ = message.needs_cold_start();
   if (message.has_stack_sample()) meter_.NoteStack(FoldStack(message.stack_sample()), core.now());
   if (message.observations().has_raised())
     MarkErrorsOfPeers(*message.mutable_observations()->mutable_raised());
@@ -177,7 +227,7 @@ void RankProcess::OnLine(Core& core, const std::string& line) {
 }
 
 void RankProcess::AskStack(Core& core) {
-  if (!socket_.valid() || !frameworks_) {
+  if (!socket_.valid() || !watched_) {
     return core.OnRankMessage(
         launch_,
         StackMessage("no stack: the process is neither Python 3.8 or later nor resident\n"));
@@ -230,7 +280,7 @@ void RankProcess::ReadKeeper(Core& core) {
       exit.set_signal(end->signal);
       exit.set_out_of_memory(end->out_of_memory);
       exit.set_last_output(PlainText(end->last_output));
-      exit.set_log_path(PlainText(log_path_));
+      exit.set_log_path(PlainText(label_.log_path.empty() ? label_.record_path : label_.log_path));
       core.OnRankExit(launch_, exit);
       ended_ = true;
     } else {
@@ -247,7 +297,7 @@ void RankProcess::Inspect(Core& core) {
                                              : v1::RankReport::RUNNING);
   // A rank that is thawed gets as long to move as if it had just made progress.
   if (state == 'T' || state == 't') meter_.NoteProgress(core.now());
-  if (!frameworks_) return;
+  if (!watched_) return;
   // If the interpreter is the command itself, nothing goes on, and its keeper will tell of the
   // exit.
   core.OnRankActivity(launch_, state == 'Z' ? std::nullopt : meter_.Measure(pid_, core.now()),
@@ -282,13 +332,15 @@ void RankProcess::Flush() {
 }
 
 void RankProcess::Signal(int signal) {
+  // A rank that is to end must not wait for the server's imports.
+  AwaitFork(signal != SIGUSR1 && signal != SIGUSR2);
   keeper::Send(control_.get(), keeper::SendSignal{signal});
   // Whoever froze the rank may have frozen its keeper too.
-  if (signal == SIGKILL) kill(keeper_, SIGCONT);
+  if (signal == SIGKILL && keeper_ != 0) kill(keeper_, SIGCONT);
 }
 
 void RankProcess::Relabel(const keeper::Label& label) {
-  log_path_ = label.log_path.empty() ? label.record_path : label.log_path;
+  label_ = label;
   keeper::Send(control_.get(), label);
 }
 

@@ -13,21 +13,31 @@
 #include "common/os/process.h"
 #include "worker/agent/activity_meter.h"
 #include "worker/agent/core/core.h"
+#include "worker/agent/fork_server.h"
 #include "worker/agent/stack_reader.h"
 #include "worker/keeper/protocol.h"
 #include "worker/link/progress_page.h"
 
 namespace rollcall::agent {
 
+// The exit to report for a rank that could not be started.
+v1::RankExit FailureToStart(const absl::Status& error);
+
 class RankProcess {
  public:
+  // With a `server`, the process is a fork of that. If the server fails, the command is run
+  // instead.
   static absl::StatusOr<std::unique_ptr<RankProcess>> Start(Launch launch,
                                                             const std::vector<std::string>& command,
                                                             Environment environment,
-                                                            const keeper::Label& label);
+                                                            const keeper::Label& label,
+                                                            ForkServer* server = nullptr);
 
-  // The keeper outlives the rank for as long as it has output to write.
-  pid_t keeper() const { return keeper_; }
+  // The keeper outlives the rank for as long as it has output to write. Zero until a fork server
+  // has told of it, which it does before the keeper becomes a child of the agent.
+  pid_t keeper();
+  // It has ended, and never had a keeper.
+  bool failed_to_start() const { return ended_ && keeper_ == 0; }
 
   void Watch(std::vector<pollfd>& fds) const;
   // Tells the core what has happened. Never blocks.
@@ -37,13 +47,15 @@ class RankProcess {
   // Reports the rank as killed if the keeper has not said how it ended.
   void OnKeeperExit(Core& core);
 
-  // The frameworks that a watched rank has imported, and then its well-known libraries. Nothing if
-  // the rank is not watched.
-  const std::optional<std::vector<std::string>>& frameworks() const { return frameworks_; }
+  // It has sent a Greeting.
+  bool watched() const { return watched_; }
+  // As in RankMessage. Each is empty until the process has sent it.
+  const std::string& imports() const { return imports_; }
+  const std::string& needs_cold_start() const { return needs_cold_start_; }
   // Whether this process has finished a step.
   bool stepped() const { return stepped_; }
   // It has said that it is resident, or watched.
-  bool has_spoken() const { return resident_ || frameworks_; }
+  bool has_spoken() const { return resident_ || watched_; }
   bool stands_by() const { return stands_by_; }
   pid_t pid() const { return pid_; }
   // For a preloaded process: it has reached its agent, and a Python one has ended its imports.
@@ -63,6 +75,11 @@ class RankProcess {
   void Relabel(const keeper::Label& label);
 
  private:
+  // Replaces the control socket, and gives the keeper's end.
+  absl::StatusOr<Fd> OpenControl();
+  absl::Status SpawnKeeper();
+  // Gives up on the fork server if it has closed the request, or if `in_any_case`.
+  void AwaitFork(bool in_any_case);
   void Accept(Core& core);
   void ReadMessages(Core& core);
   void OnLine(Core& core, const std::string& line);
@@ -72,13 +89,18 @@ class RankProcess {
   void Flush();
 
   Launch launch_{};
+  std::vector<std::string> command_;
+  Environment environment_;
+  keeper::Label label_;
   pid_t keeper_ = 0;
+  // Set while a fork server has yet to answer.
+  std::optional<Instant> fork_asked_;
+  absl::Status start_error_;
   // The process that connected to the socket, which may be a wrapper's child, or else the first.
   pid_t pid_ = 0;
   // The process that the keeper started.
   pid_t command_pid_ = 0;
   bool ended_ = false;
-  std::string log_path_;
   Fd control_;
   Fd listener_;
   Fd socket_;
@@ -88,7 +110,9 @@ class RankProcess {
   bool warm_ = false;
   bool woken_ = false;
   std::optional<v1::RankExit> exit_;
-  std::optional<std::vector<std::string>> frameworks_;
+  bool watched_ = false;
+  std::string imports_;
+  std::string needs_cold_start_;
   ActivityMeter meter_;
   // While a request for the stack is open.
   std::optional<StackReader> stack_reader_;

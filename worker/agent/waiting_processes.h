@@ -9,6 +9,9 @@
 
 namespace rollcall::agent {
 
+// Sets the variables that a process reads before it waits, and says whether that has changed any.
+bool Overwrite(Environment& environment, const Environment& variables);
+
 class WaitingProcesses {
  public:
   // `prefix` goes before each line of their output.
@@ -18,7 +21,8 @@ class WaitingProcesses {
   // Ends them, and waits for their keepers.
   ~WaitingProcesses();
 
-  absl::Status Start(const std::vector<std::string>& command, const Environment& environment);
+  absl::Status Start(const std::vector<std::string>& command, const Environment& environment,
+                     ForkServer* server = nullptr);
   // Ends them. The agent reaps their keepers.
   void Clear() { processes_.clear(); }
 
@@ -33,8 +37,12 @@ class WaitingProcesses {
   auto end() const { return processes_.end(); }
 
  private:
+  using List = std::vector<std::unique_ptr<RankProcess>>;
+
+  std::unique_ptr<RankProcess> Remove(List::iterator found);
+
   const std::string prefix_;
-  std::vector<std::unique_ptr<RankProcess>> processes_;
+  List processes_;
 };
 
 }  // namespace rollcall::agent

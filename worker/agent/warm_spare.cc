@@ -6,7 +6,6 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/agent/command.h"
-#include "worker/agent/rank_environment.h"
 #include "worker/link/contact.h"
 
 namespace rollcall::agent {
@@ -26,8 +25,10 @@ WarmSpare::WarmSpare(size_t count, std::vector<std::string> command, Environment
   environment_[kStandbyVariable] = "*";
 }
 
-void WarmSpare::RequireHashSeed(const std::string& hash_seed) {
-  if (std::exchange(environment_[kHashSeedVariable], hash_seed) != hash_seed) waiting_.Clear();
+void WarmSpare::Require(const Environment& variables) {
+  if (!Overwrite(environment_, variables)) return;
+  waiting_.Clear();
+  ends_ = 0;
 }
 
 void WarmSpare::Advance(Core& core, size_t running) {
@@ -68,7 +69,6 @@ void WarmSpare::OnKeeperExit(Core& core, pid_t keeper) {
   if (process->exit()) NoteEnd(*process->exit());
 }
 
-// Python exits with 0 where it finds that its program cannot be started ahead of time.
 void WarmSpare::NoteEnd(const v1::RankExit& exit) {
   if (exit.signal() == SIGKILL || exit.signal() == SIGTERM ||
       (exit.signal() == 0 && exit.status() == 0))

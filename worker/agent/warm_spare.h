@@ -14,8 +14,8 @@ class WarmSpare {
  public:
   WarmSpare(size_t count, std::vector<std::string> command, Environment environment);
 
-  // Ends the processes if they were started with another hash seed. Later ones get this one.
-  void RequireHashSeed(const std::string& hash_seed);
+  // Ends the processes if they were started with other values of these. Later ones get these.
+  void Require(const Environment& variables);
   // For as long as the agent is a spare: starts what is missing, and tells the core how far that
   // has got. `running` counts its ranks that have outlived their generation, and so need no other.
   void Advance(Core& core, size_t running);

@@ -32,6 +32,17 @@ int64_t OutOfMemoryKills() {
   return 0;
 }
 
+// Gives the child that the command names its standard streams, and returns its pid.
+absl::StatusOr<pid_t> Adopt(const SpawnOptions& options) {
+  const auto pid = static_cast<pid_t>(ParseInteger(options.command.back()).value_or(0));
+  if (InspectProcess(pid).value_or(ProcessInfo()).parent != getpid())
+    return BadInput("{} is no child of this keeper", options.command.back());
+  std::vector<int> streams;
+  for (const auto& [number, fd] : options.descriptors) streams.push_back(fd);
+  RETURN_IF_ERROR(SendWithDescriptors(Fd(kAdoptedFd).get(), "streams", streams));
+  return pid;
+}
+
 class Keeper {
  public:
   explicit Keeper(SignalReader signals) : signals_(std::move(signals)) {}
@@ -69,7 +80,7 @@ class Keeper {
       ASSIGN_OR_RETURN(const Fd output, output_.Open(STDOUT_FILENO));
       ASSIGN_OR_RETURN(const Fd error, output_.Open(STDERR_FILENO));
       options.descriptors = {{0, input.get()}, {1, output.get()}, {2, error.get()}};
-      ASSIGN_OR_RETURN(rank_, Spawn(options));
+      ASSIGN_OR_RETURN(rank_, command[0] == kAdoptFlag ? Adopt(options) : Spawn(options));
     }
     Send(kControlFd, Started{rank_});
     for (const int signal : std::exchange(early_signals_, {})) Deliver(signal);

@@ -61,6 +61,7 @@ std::optional<Packet> Receive(int fd) {
     return label;
   }
   if (fields[0] == "signal") return SendSignal{number(1)};
+  if (fields[0] == "forked") return Forked{number(1)};
   if (fields[0] == "started") return Started{number(1)};
   if (fields[0] == "ended")
     return Ended{number(1), number(2), number(3) != 0, std::string(fields[4])};

@@ -13,6 +13,10 @@ namespace rollcall::keeper {
 
 // The keeper's end of the socket. When the agent's end closes, the keeper kills all that it keeps.
 inline constexpr int kControlFd = 3;
+// With this flag and a pid for its arguments, the keeper takes over a child that it already has: a
+// fork of the agent's fork server. That child waits for its output's descriptors on kAdoptedFd.
+inline constexpr std::string_view kAdoptFlag = "--adopt";
+inline constexpr int kAdoptedFd = 4;
 
 // From the agent, first of all and again in each generation.
 struct Label {
@@ -36,6 +40,11 @@ struct SendSignal {
   int signal = 0;
 };
 
+// From the fork server, ahead of anything from the keeper that it has made.
+struct Forked {
+  pid_t keeper = 0;
+};
+
 struct Started {
   pid_t pid = 0;
 };
@@ -51,7 +60,7 @@ struct Ended {
 // The other side has gone.
 struct Closed {};
 
-using Packet = std::variant<Label, SendSignal, Started, Ended, Closed>;
+using Packet = std::variant<Label, SendSignal, Forked, Started, Ended, Closed>;
 
 // Neither blocks.
 void Send(int fd, const Packet& message);

@@ -27,7 +27,8 @@ def _run_hidden_sitecustomize():  # type: () -> None
 try:
     _run_hidden_sitecustomize()
 finally:
-    if sys.version_info >= (3, 8) and "ROLLCALL_AGENT_SOCKET" in os.environ:  # noqa: UP036
+    _has_agent = "ROLLCALL_AGENT_SOCKET" in os.environ or "ROLLCALL_FORK_SERVER" in os.environ
+    if sys.version_info >= (3, 8) and _has_agent:  # noqa: UP036
         __import__("rollcall._start")._start.start()
     if sys.version_info >= (3, 8) and "ROLLCALL_WRAP_FOLDER" in os.environ:  # noqa: UP036
         __import__("rollcall._wrap")._wrap.start()

@@ -124,7 +124,8 @@ std::string DescribeTraining(const Job& job, const std::vector<Member>& members,
 
 void FillStatus(const Core& core, v1::JobStatus& status) {
   const Job& job = core.job();
-  const absl::Duration hang_timeout = core.watch().HangTimeout();
+  const std::vector<Member> members = job.Members();
+  const absl::Duration hang_timeout = core.watch().TimeToActOnHang(members);
   status.set_job(job.options.job);
   status.set_run(RecordIdOf(job));
   status.set_generation(Number(job.run.generation()));
@@ -145,8 +146,8 @@ void FillStatus(const Core& core, v1::JobStatus& status) {
   for (std::string& host : SuspectHosts(job)) status.add_suspect_hosts(std::move(host));
   if (job.options.leader) *status.mutable_leader() = *job.options.leader;
   for (const Task& task : job.tasks) ViewTask(job, task, *status.add_tasks());
+  if (job.restart.has_status()) *status.mutable_restart() = job.restart.status();
 
-  const std::vector<Member> members = job.Members();
   uint64_t agreed = 0;
   for (const Member& member : members)
     agreed = std::max(agreed, member.report->progress().agreed_step());
@@ -171,9 +172,14 @@ void FillStatus(const Core& core, v1::JobStatus& status) {
   } else if (!job.run.Begun()) {
     status.set_state(v1::WAITING);
     summary = DescribeWait(job);
+  } else if (status.restart().state() == v1::RestartStatus::RESTART_WAITING) {
+    status.set_state(v1::WAITING);
+    summary = status.restart().summary();
   } else if (job.run.stage() != Stage::kRunning || fault != nullptr) {
     status.set_state(v1::RECOVERING);
-    const char* heading = job.MaxRestarts() == 0 ? "Failing: " : "Recovering: ";
+    const char* heading = job.MaxRestarts() == 0 && fault != nullptr && !fault->planned()
+                              ? "Failing: "
+                              : "Recovering: ";
     summary = fault != nullptr ? heading + fault->summary() : "Regrouping.";
     if (job.run.stage() == Stage::kGathering) summary += " " + DescribeWait(job);
     if (warning != nullptr && !job.kind.resident) summary += " Warning: " + warning->summary();

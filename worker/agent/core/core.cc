@@ -106,6 +106,8 @@ void Core::OnDirective(const v1::Directive& directive) {
     if (asked && slot.alive && !slot.report.has_state())
       effects_.emplace_back(AskStack{slot.launch()});
   }
+  if (directive.drill() != directive_.drill() && ranks_.Find(Launch{directive.drill()}) != nullptr)
+    effects_.emplace_back(SignalRank{Launch{directive.drill()}, SIGKILL});
   if (directive.last_save_seconds() != directive_.last_save_seconds()) ranks_.Revise();
   directive_ = directive;
   snapshots_.OnDirective(directive);
@@ -172,6 +174,10 @@ void Core::DropGeneration() {
   NoteEndOfGeneration();
   directive_.set_order(v1::ORDER_WAIT);
   directive_.clear_assignment();
+}
+
+bool Core::IsCurrent(Launch launch) const {
+  return std::ranges::find(ranks_.slots(), launch, &Slot::launch) != ranks_.slots().end();
 }
 
 void Core::OnRankPid(Launch launch, int pid) {

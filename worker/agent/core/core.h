@@ -86,6 +86,10 @@ class Core {
   // The newest ones.
   const v1::Assignment& assignment() const { return assignment_; }
   const v1::Roster& roster() const { return roster_; }
+  // The process is the newest of some local rank, whether or not it lives.
+  bool IsCurrent(Launch launch) const;
+  // Some rank of this agent has been protected.
+  bool protects() const { return snapshots_.protects(); }
   // Null unless the agent is a spare.
   const v1::SpareOrder* spare() const {
     return directive_.has_spare() && !exit_status_ ? &directive_.spare() : nullptr;

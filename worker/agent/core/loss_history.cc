@@ -16,7 +16,10 @@ bool LossHistory::Pass::WentThrough(const v1::SnapshotId& snapshot) const {
 Losses LossHistory::Pass::After(uint64_t step, uint32_t rank) const {
   const auto found = by_rank.find(rank);
   if (found == by_rank.end()) return {};
-  return {std::ranges::upper_bound(found->second, step, {}, &Loss::step), found->second.end()};
+  const Losses all = found->second;
+  const Losses valid(all.begin(),
+                     std::ranges::lower_bound(all, first_changed_step, {}, &Loss::step));
+  return {std::ranges::upper_bound(valid, step, {}, &Loss::step), valid.end()};
 }
 
 void LossHistory::Pass::Trim(std::vector<Loss>& losses, const Restorable& restorable) const {
@@ -39,6 +42,10 @@ void LossHistory::Begin(const v1::Assignment& assignment, const Restorable& rest
   });
   // Comparisons need the first pass and the latest replay, so one from the middle is given up.
   if (passes_.size() == kMostPasses) passes_.erase(passes_.begin() + kMostPasses / 2);
+  const uint64_t changed = assignment.snapshots().first_changed_step();
+  for (Pass& pass : passes_) {
+    if (changed != 0) pass.first_changed_step = std::min(pass.first_changed_step, changed);
+  }
   passes_.push_back({.run = assignment.run(),
                      .generation = assignment.generation().number(),
                      .world_size = assignment.world_size(),

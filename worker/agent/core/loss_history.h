@@ -51,6 +51,8 @@ class LossHistory {
     uint32_t world_size = 0;
     // Its step is zero if training began from nothing.
     v1::SnapshotId restored;
+    // Its losses from here on are not compared: the step was bad, or the program has changed.
+    uint64_t first_changed_step = UINT64_MAX;
     std::map<uint32_t, std::vector<Loss>> by_rank;
 
     // The pass took the snapshot or restored it, so its steps after that began from that state.

@@ -44,6 +44,13 @@ v1::RankSnapshotOrders Core::SnapshotOrdersFor(size_t local_rank) const {
   orders.set_script(slot.earlier_scripts.count);
   orders.set_first_step(slot.earlier_scripts.last_step);
   if (slot.earlier_scripts.restored) orders.clear_restore();
+  if (assignment_.snapshots().has_bad_steps())
+    *orders.mutable_bad_steps() = assignment_.snapshots().bad_steps();
+  if (orders.has_restore() && !orders.restore_is_of_earlier_launch() &&
+      orders.restore().id().generation() < assignment_.version().first_generation()) {
+    orders.set_restore_is_of_earlier_launch(true);
+  }
+  orders.set_has_new_version(assignment_.has_version());
   if (PassesOnStop()) orders.set_stop_signal(stop_->signal());
   return orders;
 }

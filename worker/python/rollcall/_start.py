@@ -20,6 +20,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
+    from rollcall._standby.importing import Preloaded
+
 # Holds the pid of the interpreter that is the rank, so that its children know that they are not.
 OWNER = "ROLLCALL_RANK_PID"
 
@@ -57,6 +59,10 @@ def _leave() -> None:
 
 
 def start() -> None:
+    preloaded = None
+    plans = os.environ.pop("ROLLCALL_STANDBY", None)
+    if plans and "ROLLCALL_FORK_SERVER" in os.environ:
+        preloaded = _serve_forks(plans)
     stacks.offer()
     os.register_at_fork(after_in_child=stacks.offer)
     after_import(list(_adapters.WATCH_CHILDREN), _hook_in_any_process)
@@ -64,24 +70,42 @@ def start() -> None:
     files = ProgramFiles(owner)
     if owner == str(os.getpid()):
         files.search()
-        _become_rank(files)
+        _become_rank(files, plans, preloaded)
     files.start_program()
 
 
-def _become_rank(files: ProgramFiles) -> None:
+def _serve_forks(plans: str) -> Preloaded:
+    """Returns only in a fork. After an exception, Python would run the program as a second copy."""
+    try:
+        from rollcall._standby import fork_server
+
+        # An interpreter that one of its imports starts is no rank.
+        os.environ[OWNER] = str(os.getpid())
+        preloaded = fork_server.serve(plans)
+        os.environ[OWNER] = preloaded.environment[OWNER] = str(os.getpid())
+        return preloaded
+    except BaseException:
+        os._exit(1)
+
+
+def _become_rank(files: ProgramFiles, plans: str | None, preloaded: Preloaded | None) -> None:
+    """`plans` is set in a standby, and `preloaded` too if that is a fork."""
     from rollcall._link import interface
-    from rollcall._standby import preload
+    from rollcall._standby import plan
     from rollcall._watch.watcher import Watcher
 
-    modules = os.environ.pop("ROLLCALL_STANDBY", None)
+    standby = None
     try:
         link = agent.Link(os.environ["ROLLCALL_AGENT_SOCKET"])
-        if modules is not None:
-            preload.stand_by(link, modules.split(","), files.read)
+        if plans:
+            from rollcall._standby import preload
+
+            standby = preload.Standby(link, preloaded or preload.import_ahead(plans, files.read))
+            standby.wait()
         rank = Rank(agent.Page(os.environ["ROLLCALL_PROGRESS_PAGE"]), link)
     except BaseException as error:
         agent.warn(f"cannot watch this process ({error!r})")
-        if modules is not None:
+        if plans:
             os._exit(1)
         return
     # torchrun fills this in, and a launcher that passes --local-rank relies on it.
@@ -94,6 +118,9 @@ def _become_rank(files: ProgramFiles) -> None:
     Watcher(rank).start()
     auto_protect.watch(rank)
     files.follow(rank)
-    if "ROLLCALL_STANDBY_WANTED" in os.environ:
-        preload.watch_imports(rank)
+    if standby:
+        standby.guard(rank)
+    if plan.VARIABLE in os.environ and plans in (None, plan.FROM_OWN_COMMAND):
+        plan.Recorder(rank)
+    seeds.begin_set_up()
     hook_frameworks(rank)

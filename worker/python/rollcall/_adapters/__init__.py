@@ -38,6 +38,7 @@ WATCH = {
     "lightning.fabric": "lightning.launch:hook",
     "lightning_fabric": "lightning.launch:hook",
     "lightning_utilities.core.rank_zero": "lightning.launch:renumber",
+    "torchmetrics.utilities.prints": "lightning.launch:renumber_metrics",
     "torch.utils.tensorboard.writer": "trackers.tensorboard:hook",
     "mlflow.tracking._tracking_service.client": "trackers.mlflow:hook",
     "wandb.sdk.wandb_init": "trackers.wandb:hook",
@@ -85,6 +86,19 @@ SLOW_IMPORTS = (
     *("numpy", "scipy", "pandas", "sklearn", "einops", "flax", "optax"),
 )
 HUGGING_FACE = ("transformers", "accelerate", "datasets", "peft", "diffusers", "trl", "timm")
+# A standby imports those modules of these packages that a cold rank has imported.
+PRELOADED = frozenset(
+    (*FRAMEWORKS, *SLOW_IMPORTS, *HUGGING_FACE, "huggingface_hub", "tokenizers", "safetensors")
+)
+# Unless another module imports them. They read settings that a program makes in its own lines.
+NOT_PRELOADED = ("torch._inductor", "torch._functorch", "torch._dynamo.")
+# These patch or replace parts of the libraries, and must be imported in the program's own order.
+PATCHERS = ("unsloth", "comet_ml", "clearml", "gevent", "eventlet", "sklearnex", "torch_npu")
+# These read the rank's number as they are imported. In a standby a hook in WATCH corrects it.
+RENUMBERED = {
+    *(f"{x}.utilities.rank_zero" for x in ("lightning.fabric", "lightning_fabric")),
+    "torchmetrics.utilities.prints",
+}
 
 # No thread of Rollcall's may import a module of these.
 PACKAGES = frozenset(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from rollcall import _patch
 from rollcall._state import seeds
 
@@ -34,3 +36,24 @@ def numpy(random: Any) -> None:
 def torch(module: Any) -> None:
     # Scripts derive other seeds from initial_seed(), and some of those must fit in a signed number.
     module.manual_seed(seeds.seed_for("torch") >> 2)
+
+
+def watch_for_draws() -> Callable[[], str]:
+    """Call it before the libraries are imported. What it gives names a generator that they used."""
+    import random
+
+    state = random.getstate()
+
+    def find() -> str:
+        numpy_random, pytorch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+        if random.getstate() != state:
+            return "Python's random"
+        # The position of a Mersenne Twister that has not been used.
+        if numpy_random and numpy_random.get_state()[2] not in (623, 624):
+            return "numpy.random"
+        if pytorch and hasattr(pytorch, "Generator"):
+            fresh = pytorch.Generator().manual_seed(pytorch.initial_seed())
+            return "" if fresh.get_state().equal(pytorch.get_rng_state()) else "PyTorch's generator"
+        return ""
+
+    return find

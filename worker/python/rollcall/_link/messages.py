@@ -39,6 +39,19 @@ class Schedule(NamedTuple):
     hold_at: int
 
 
+class Skip(NamedTuple):
+    batches: int
+    discards_update: bool
+
+
+class BadStepOrders(NamedTuple):
+    suspect: int
+    # By step.
+    skips: dict[int, Skip]
+    ignore: bool
+    stops: bool
+
+
 class SnapshotOrders(NamedTuple):
     """A RankSnapshotOrders. Its buffers are called "own" and "replicated"."""
 
@@ -54,6 +67,8 @@ class SnapshotOrders(NamedTuple):
     first_step: int
     stop_signal: int
     freezes_nothing: bool
+    has_new_version: bool
+    bad_steps: BadStepOrders
 
 
 def _parse_buffer(buffer: dict[str, Any]) -> Buffer:
@@ -64,6 +79,15 @@ def _parse_buffer(buffer: dict[str, Any]) -> Buffer:
 
 def _parse_buffers(buffers: dict[str, Any]) -> dict[str, Buffer]:
     return {name: _parse_buffer(buffers[name]) for name in ("own", "replicated") if name in buffers}
+
+
+def _parse_bad_steps(orders: dict[str, Any]) -> BadStepOrders:
+    skips = {
+        int(each["step"]): Skip(each.get("batches", 0), each.get("discards_update", False))
+        for each in orders.get("skips", ())
+    }
+    flags = (orders.get("ignore", False), orders.get("stops", False))
+    return BadStepOrders(int(orders.get("suspect", 0)), skips, *flags)
 
 
 def parse_snapshot_orders(message: dict[str, Any]) -> SnapshotOrders:
@@ -97,4 +121,6 @@ def parse_snapshot_orders(message: dict[str, Any]) -> SnapshotOrders:
         int(message.get("first_step", 0)),
         message.get("stop_signal", 0),
         message.get("freezes_nothing", False),
+        message.get("has_new_version", False),
+        _parse_bad_steps(message.get("bad_steps", {})),
     )

@@ -9,7 +9,7 @@ import signal
 import statistics
 import threading
 import time
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple
 
 from rollcall import _threads
 from rollcall._link.agent import sendable
@@ -53,6 +53,8 @@ class Client:
         self._sending = threading.Lock()
         self._buffers = Buffers(framework.pin)
         self.frozen = Frozen()
+        # Is called on any thread if a snapshot's weights are not finite.
+        self.on_not_finite: Callable[[], None] = lambda: None
         self._is_slow = False
         # The last snapshot of a loop has come to nothing for a reason that a second try removes.
         self.should_retry = False
@@ -310,14 +312,15 @@ class Client:
             self._defer = self._defer and not differing & draft.findings.changed_by_step
         # An abort can fill the weights with garbage, so this must come after the copy has ended.
         doubt = failure or self._framework.find_doubt()
-        finite_loss = self._rank.bad_losses == bad_losses
-        # A loss that is not finite has its own warning.
-        if not doubt and finite_loss and not draft.is_finite():
-            doubt = f"its weights are not finite at step {taken['step']}"
+        # A loss or a weight that is not finite has an incident of its own.
+        is_finite = self._rank.bad_losses == bad_losses
+        if not doubt and not draft.is_finite():
+            is_finite = False
+            self.on_not_finite()
         self._rank.observe(unprotected=sendable(doubt, 500))
         self._costs += [] if is_first else [cost]
         taken.update(
-            trusted=finite_loss and not doubt and not differing,
+            trusted=is_finite and not doubt and not differing,
             fingerprint=str(draft.fingerprint()),
             sharded=draft.findings.sharded,
             ends_loop=is_last,

@@ -49,6 +49,9 @@ class LoaderPass(Protocol):
 
     def skip_now(self) -> None: ...
 
+    def indices_of(self, number: int) -> list[Any]:
+        """Those of that batch's samples, if it was drawn while bad steps were being traced."""
+
 
 class Cursor:
     def __init__(self, session: Session, loaders: Sequence[object]) -> None:
@@ -134,6 +137,11 @@ class Cursor:
             if self._look_ahead and number > RELOADED_BEFORE_LOOK_AHEAD:
                 self._draws.drop(number - RELOADED_BEFORE_LOOK_AHEAD)
             return self._draws.note(number, get, alone=self.can_skip)
+
+    def indices_of(self, number: int) -> list[Any]:
+        """Empty unless the batch is known to be one of a loader's sampler."""
+        passes = self._passes.values() if self.can_skip else ()
+        return [index for each in passes for index in each.indices_of(number)]
 
     def _skipped_for(self, count: int) -> int:
         if not self.can_skip:

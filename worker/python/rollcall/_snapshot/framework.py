@@ -34,8 +34,36 @@ class Counter(Protocol):
     rounds: int
     # Is called before a step changes the weights.
     before_update: Callable[[], None]
-    # Is called at a backward pass. It may give a function that is to get the loss, now or later.
-    expect_loss: Callable[[], Callable[[float], None] | None]
+    # These are called at a backward pass. Each may give a function that is to get the loss, now or
+    # later.
+    expect_loss: list[Callable[[], Callable[[float], None] | None]]
+
+
+class WeightCheck(Protocol):
+    """Looks for values that are not finite in the trainable parameters, and for their origin."""
+
+    def take_baseline(self) -> None:
+        """What is not finite now, such as a mask with -inf in it, is no fault later."""
+
+    def begin_step(self, step: int) -> None: ...
+
+    def read_sample(self, receive: Callable[[float], None]) -> None:
+        """Now or later, `receive` gets a number that is finite if a few weights are."""
+
+    def find_bad(self) -> tuple[str, str] | None:
+        """The name and the device of the first. All earlier reads have ended when it returns."""
+
+    def had_bad_gradient(self, step: int) -> bool:
+        """Whether a gradient was seen not to be finite, before it was combined with others'."""
+
+    def tracing_modules(self) -> ContextManager[object]:
+        """Around one step."""
+
+    def describe_bad_module(self) -> str:
+        """The first whose output was not finite in the last step traced, as a clause, or empty."""
+
+    def discarding_update(self) -> ContextManager[object]:
+        """Around one step, which then leaves the weights, their buffers and the optimizer alone."""
 
 
 class Untrained(NamedTuple):
@@ -53,6 +81,7 @@ class Findings(NamedTuple):
     replicated: set[str]
     # Nothing but an optimizer's step changes them, so a device may copy them meanwhile.
     changed_by_step: set[str]
+    # The trainable parameters, which must be finite for a snapshot to be trusted.
     trained: list[str]
     untrained: dict[str, Untrained]
     # As in the Snapshot of proto/snapshot.proto.
@@ -98,6 +127,7 @@ class PendingCopy(Protocol):
 
 class Framework(Protocol):
     counter: Counter
+    weight_check: WeightCheck
 
     def __hash__(self) -> int: ...
 
@@ -148,7 +178,8 @@ class Framework(Protocol):
     def find_doubt(self) -> str:
         """Why a collective may have given garbage, as a clause. Empty if none has failed."""
 
-    def group_timeout_seconds(self) -> float: ...
+    def group_timeout(self) -> tuple[float, bool]:
+        """The longest of any group in seconds, and whether the program has raised one."""
 
     def migrate(self, stored: Stored) -> Stored:
         """Gives a snapshot of an earlier format the behaviour of today's."""

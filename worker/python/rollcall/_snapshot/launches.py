@@ -30,11 +30,14 @@ class EarlierLaunch:
         if not text:
             return
         self._told.update(differences)
-        if os.environ.get("ROLLCALL_RESUME_FROM") not in ("latest", str(self._stored.restore.step)):
+        is_restart = self._process.client.orders.has_new_version
+        flag = os.environ.get("ROLLCALL_RESUME_FROM")
+        if not is_restart and flag not in ("latest", str(self._stored.restore.step)):
             self._process.refuse(
                 f"{self._stored.describe()} is of a run with other settings: {text}. To go on from "
                 "it with the new ones, give --resume-from latest. To start afresh beside it, give "
                 "--resume-from none"
             )
         if os.environ.get("RANK", "0") == "0":
-            warn(f"going on with changed settings, as --resume-from allows: {text}")
+            reason = "after the restart" if is_restart else "as --resume-from allows"
+            warn(f"going on with changed settings, {reason}: {text}")

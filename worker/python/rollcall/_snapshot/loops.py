@@ -286,13 +286,21 @@ class Loops:
     def _iterate(self, leader: Leader, roots: GetRoots, is_behind: bool) -> Iterator[Any]:
         session, source, steps = self._session, leader.source, self.steps
         length, position = length_of(source.data), self._position(leader.path, leader)
+        # The numbers of a `steps` are no batches, and are never dropped.
+        is_data = source.is_rescaled
+
+        def after_drop(count: int) -> None:
+            for sibling in self._siblings_of(leader):
+                sibling.drop(count)
+            self._count_on(count)
+
         stepped = False
         while True:
             # The middle of an accumulation is no boundary, and nor is the end of a pass.
             if stepped and source.count != length:
                 session.at_boundary(steps.count, steps.iterations, roots, position)
             try:
-                item = [next(source)]
+                item = [source.fetch_for_training(after_drop) if is_data else next(source)]
             except BaseException as error:
                 session.withdraw()
                 if isinstance(error, StopIteration):

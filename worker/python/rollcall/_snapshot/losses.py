@@ -35,7 +35,7 @@ class LossLog:
         self._ended: collections.deque[_Step] = collections.deque()
         self._sending = threading.Lock()
         self._sent_at = 0.0
-        counter.expect_loss = self._expect
+        counter.expect_loss.append(self._expect)
         rank.checks.append(self.flush)
         rank.at_exit.append(self.flush)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from rollcall._snapshot.cursor import Cursor
 from rollcall._snapshot.packing import pack, unpack
@@ -72,6 +72,20 @@ class Pass:
             raise
         self.count += 1
         return batch
+
+    def fetch_for_training(self, after_drop: Callable[[int], object] = int) -> Any:
+        """The next batch, after those that a skipped step leaves out. `after_drop` counts them."""
+        bad_steps = self._session.bad_steps
+        if count := bad_steps.batches_to_drop():
+            self.drop(count)
+            after_drop(count)
+        batch = next(self)
+        bad_steps.note_batch(self._cursor, self._cursor.count - 1 if self._cursor else 0)
+        return batch
+
+    def drop(self, count: int) -> None:
+        for _ in range(count):
+            next(self, None)
 
     @property
     def has_started(self) -> bool:

@@ -91,9 +91,10 @@ class LoopIterator:
             if self.leads:
                 handles.leading = weakref.ref(self)
                 self._items = handles.loops.lead(source, source.data if self._is_steps else None)
-        item = next(self._items or source)
-        if not self._is_steps:
-            handles.show_batch(source.count - 1)
+        if self._is_steps:
+            return next(self._items or source)
+        item = next(self._items) if self._items else source.fetch_for_training()
+        handles.show_batch(source.count - 1)
         return item
 
     def follow(self) -> None:

@@ -60,7 +60,7 @@ class Session:
         self.kind, self.number = kind, process.sessions
         self.catalog = Catalog()
         self.finder = Finder(self.catalog, ignored)
-        self.passes = Passes(self)
+        self.passes, self.bad_steps = Passes(self), process.bad_steps
         # Set until the state has been restored in full.
         self.stored: Stored | None = None
         self.position: dict[str, Any] | None = None
@@ -108,6 +108,7 @@ class Session:
     def close(self) -> None:
         """Training has ended, or has raised an exception."""
         self._trail.end_watch()
+        self.bad_steps.close()
         self._baseline, self._trail.records = None, {}
 
     def fit_data(self, cursor: dict[str, Any] | None, loader: object) -> None:
@@ -198,13 +199,17 @@ class Session:
 
     def end_loop(self) -> None:
         """An outermost loop has ended in order."""
+        self.bad_steps.end_loop()
         self._client.tell_loop(True, self._process.furthest_step)
 
     def _begin_at(self, step: int) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self.rank.observe(group_timeout_seconds=self.framework.group_timeout_seconds())
+            self._process.tell_group_timeout()
             self._client.begin_at(self._offset + step)
+            self.rank.start_up.begin_loop()
+            self.rank.observe(loop_began=True)
+        self.bad_steps.begin_loop(self._offset + step)
         self._process.losses.after_step(self._offset + step)
 
     def check_baseline(self) -> None:
@@ -314,12 +319,14 @@ class Session:
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
+        began = time.monotonic()
         self.rank.begin_phase("restoring", START_UP_SECONDS)
         self.framework.before_restore()
         with self.raise_as_snapshot_error():
             yield
         self.rank.end_phase()
         self.rank.restart_clock()
+        self.rank.start_up.restore_seconds += time.monotonic() - began
 
     def resume(
         self, roots: GetRoots, step: int, replay: Callable[[], object] = lambda: None
@@ -341,6 +348,7 @@ class Session:
     def after_step(self, step: int) -> None:
         self._process.furthest_step = self._offset + step
         self._process.losses.after_step(self._offset + step)
+        self.bad_steps.after_step(self._offset + step)
 
     def at_boundary(
         self,
@@ -359,6 +367,8 @@ class Session:
             if why := next(filter(None, self._gaps.values()), ""):
                 self.say_unprotected(why)
             self._client.pass_by(self._offset + step)
+        elif self.bad_steps.is_last_good_step(self._offset + step):
+            self._take_last(step, lambda: self._draft(iterations, roots, position, True), False)
         elif self._client.wants_draft(self._offset + step):
             began = time.monotonic()
             if began < self._retry_at:
@@ -392,17 +402,24 @@ class Session:
         """A loop has ended. Says whether its state has been written, for a checkpoint folder."""
         self.after_step(step)
         self.say_if_it_had_ended(step)
+        self.bad_steps.check_all()
+        return self._take_last(step, lambda: self._draft(iterations, roots, position, True), True)
+
+    def _take_last(self, step: int, make_draft: Callable[[], Draft], has_ended: bool) -> bool:
+        """Takes a snapshot whether or not one is due, since no later one may follow."""
         self._process.losses.flush()
         if self._gaps or not self._client.wants_last(self._offset + step):
             return False
         with self._guarded():
             for _ in range(TRIES_AT_END):
-                if not self._client.await_grant(self._draft(iterations, roots, position, True)):
+                draft = make_draft()
+                if not (has_ended or draft.findings.is_complete):
+                    break
+                if not self._client.await_grant(draft):
                     break
                 began = time.monotonic()
                 with self._client.own_work():
-                    draft = self._draft(iterations, roots, position, True)
-                    self._client.write(draft, began, last=True)
+                    self._client.write(make_draft(), began, last=True)
                     self.commit()
                 if not self._client.should_retry:
                     return True
@@ -421,6 +438,7 @@ class Session:
             "offset": self._offset,
             "made": self.finder.known.made_count,
             "earlier": list(self._trail.records),
+            "dropped_for": self.bad_steps.dropped_for,
             **findings.exports,
         }
         own = {

@@ -23,7 +23,7 @@ class ProgramFiles:
 
     def __init__(self, rank_pid: str) -> None:
         self._parts: tuple[Versions, Loading] | None = None
-        if store.VARIABLE not in os.environ:
+        if not os.environ.get(store.VARIABLE):
             return
         with _warning_of_failure():
             versions = Versions(store.Store(os.environ[store.VARIABLE]), rank_pid)

@@ -162,7 +162,10 @@ class Versions:
         return True
 
     def _warn_if_late(self, path: str, version: Version) -> None:
-        launched = float(os.environ.get("ROLLCALL_RUN_STARTED", "inf"))
+        launched = max(
+            float(os.environ.get("ROLLCALL_RUN_STARTED", "inf")),
+            float(os.environ.get("ROLLCALL_VERSION_SINCE", "0")),
+        )
         if _is_recovery() and version.modified_ns / 1e9 > launched:
             self._warn(path, NO_EARLIER_COPY)
 
@@ -185,4 +188,5 @@ def _is_pools_worker() -> bool:
 
 def _is_recovery() -> bool:
     """A waiting interpreter learns its generation only when it is woken."""
-    return os.environ.get("ROLLCALL_GENERATION", "1") != "1"
+    first = os.environ.get("ROLLCALL_VERSION_GENERATION", "1")
+    return os.environ.get("ROLLCALL_GENERATION", first) != first

@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 from typing import Callable, Iterator
 
+from rollcall._adapters import PATCHERS
+
 MOST_FILES = 200
 # What comes after such a line may depend on it, and so must not be imported ahead of time.
 CHANGES_ENVIRONMENT_OR_PATH = re.compile(
@@ -29,7 +31,8 @@ class Imports:
         self._libraries = libraries
         self._read_source = read_source
         self._read: set[Path] = set()
-        self._stopped = False
+        # It has come to a line on which later imports may depend.
+        self.has_stopped = False
         # The interpreter's own arguments end where the program's begin.
         words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[:-1]
         target = re.sub(r"^-\w*?[cm](?=.)", "", words[-len(sys.argv)])
@@ -48,6 +51,11 @@ class Imports:
             self._folders = [script.parent]
             if script.suffix not in (".pyc", ".pyz", ".zip"):
                 self._scan(read_source(str(script)), script, needed=True)
+
+    def neighbours(self) -> dict[str, str]:
+        """The modules beside the program, which hide installed ones of the same name."""
+        files = [*self._folders[0].glob("*.py"), *self._folders[0].glob("*/__init__.py")]
+        return {(x.parent if x.stem == "__init__" else x).stem: str(x) for x in files}
 
     @staticmethod
     def _files_of(module: str, folders: list[Path]) -> Iterator[Path]:
@@ -68,7 +76,7 @@ class Imports:
             self._scan(self._read_source(str(file)), file, needed)
         except (OSError, SyntaxError, ValueError):
             # The program may never get there, and what it would have done is unknown.
-            self._stopped = True
+            self.has_stopped = True
 
     def _scan(self, source: bytes, file: Path, needed: bool) -> None:
         tree = ast.parse(source, str(file))
@@ -81,7 +89,7 @@ class Imports:
             # An indented import may run after any line of the file.
             if scene is None or (node.lineno < scene and node in tree.body):
                 self._take(node, file, needed and node in tree.body)
-        self._stopped = self._stopped or scene is not None
+        self.has_stopped = self.has_stopped or scene is not None
 
     def _take(self, node: ast.Import | ast.ImportFrom, file: Path, needed: bool) -> None:
         folders = self._folders
@@ -91,9 +99,12 @@ class Imports:
             wanted = [(node.module or "", alias.name) for alias in node.names]
             folders = list(file.parents)[node.level - 1 : node.level] if node.level else folders
         for module, name in wanted:
-            if self._stopped:
+            if self.has_stopped:
                 return
             library = module.partition(".")[0]
+            if library in PATCHERS:
+                self.has_stopped = True
+                return
             own = list(self._files_of(f"{module}.{name}".strip("."), folders))
             for each in own:
                 self._follow(each, needed)

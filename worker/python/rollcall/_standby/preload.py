@@ -1,159 +1,107 @@
-"""Imports the frameworks ahead of time, and waits to become a rank of the next generation."""
+"""Has a standby wait for its launch, and starts it cold after all if preloading could show."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
+import signal
 import sys
 
-from rollcall import _patch
-from rollcall._adapters import FIRST_STEP_IMPORTS, FRAMEWORKS, HUGGING_FACE, SLOW_IMPORTS
-from rollcall._link.agent import Link, warn
-from rollcall._watch import stacks
+from rollcall._adapters import FIRST_STEP_IMPORTS, PRELOADED, RENUMBERED
+from rollcall._standby import variables
+from rollcall._standby.importing import Preloaded
+from rollcall._standby.plan import FROM_OWN_COMMAND, Plan
+from rollcall._watch import rank as ranks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import NoReturn
 
-    from rollcall._watch.rank import Rank
-
-# In the place of a list of modules, for a spare.
-FROM_OWN_COMMAND = "*"
-# Hugging Face's libraries read these as they are imported, and scripts often set them first.
-HUGGING_FACE_VARIABLES = ("HF_", "HUGGINGFACE_", "TRANSFORMERS_", "USE_")
-# Some of them import a part only when it is used. These are the parts that take long.
-LAZY_PARTS = ("trainer", "modeling_", "tokenization_")
-MOST_MODULES = 200
-ENVIRONMENT_CODE = (
-    "os",
-    "collections.abc",
-    "_collections_abc",
-    "rollcall._link.interface",
-    "rollcall._patch",
-)
-# Native code reads these as it loads, out of Python's sight.
-READ_NATIVELY = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "TF_CPP_", "TORCH_CPP_", "ATEN_")
+    from rollcall._link.agent import Link
 
 
-def watch_imports(rank: Rank) -> None:
-    """Keeps the agent told of the well-known libraries that this rank has imported."""
-    at_start = _hugging_face_settings()
-    module_count = 0
-
-    def check() -> None:
-        nonlocal module_count
-        if module_count == len(sys.modules):
-            return
-        module_count = len(sys.modules)
-        known: tuple[str, ...] = SLOW_IMPORTS
-        # Lightning imports some of Hugging Face's too.
-        if _hugging_face_settings() != at_start:
-            known = tuple(
-                name for name in known if "lightning" not in name and "metrics" not in name
-            )
-        else:
-            known += HUGGING_FACE
-        found = [
-            name
-            for name, module in sys.modules.copy().items()
-            if name.partition(".")[0] in known
-            and (name in known or name.rpartition(".")[2].startswith(LAZY_PARTS))
-            and not stacks.is_own(getattr(module, "__dict__", {}).get("__file__") or "")
-        ]
-        if found[:MOST_MODULES] != rank.libraries:
-            rank.libraries = found[:MOST_MODULES]
-            rank.greet()
-
-    rank.checks.append(check)
-    rank.after_step.append(check)
+def import_ahead(plans: str, read_source: Callable[[str], bytes]) -> Preloaded:
+    """For a standby that is no fork."""
+    if plans == FROM_OWN_COMMAND:
+        return _import_for_spare(read_source)
+    return Preloaded(Plan.read_all(plans))
 
 
-def _hugging_face_settings() -> dict[str, str | None]:
-    return {x: os.environ.get(x) for x in os.environ if x.startswith(HUGGING_FACE_VARIABLES)}
-
-
-def _hidden_by_the_program(imported: set[str]) -> list[str]:
-    """The modules that the program's folder would have given, had it been on the path already."""
-    script = sys.argv[0]
-    folder = "." if script in ("-c", "-m", "") else os.path.dirname(os.path.realpath(script))
-    files = ("{}.py", "{}/__init__.py")
-    return [
-        name
-        for name in sorted(imported)
-        if "." not in name and any(os.path.exists(f"{folder}/{x.format(name)}") for x in files)
-    ]
-
-
-def _import_all(modules: list[str]) -> set[str]:
-    """Gives the names of the variables that the imports read."""
-    read: set[str] = set()
-    environment = type(os.environ)
-    look_up = environment.__getitem__
-    undo_noting = _patch.before(environment, "__getitem__", lambda _, name: read.add(name))
-    # A copy of the whole environment reads every variable, and depends on none.
-    undo_copy = _patch.replace(
-        environment, "copy", lambda self: {x: look_up(self, x) for x in self}
-    )
-    try:
-        # One that fails here will fail in the program too, and show there.
-        for name in (
-            each for first in modules for each in (first, *FIRST_STEP_IMPORTS.get(first, ()))
-        ):
-            with contextlib.suppress(Exception):
-                module, _, attribute = name.partition(":")
-                imported = importlib.import_module(module)
-                if attribute and not hasattr(imported, attribute):
-                    importlib.import_module(f"{module}.{attribute}")
-    finally:
-        undo_noting()
-        undo_copy()
-    return read
-
-
-def _warn_of_late_settings(read: set[str]) -> None:
-    def checking(name: bytes, value: bytes) -> None:
-        text = os.fsdecode(name)
-        changed = os.environ.get(text) != os.fsdecode(value)
-        caller = sys._getframe(1)
-        # Past os.environ's own methods. What a library sets for itself is none of the user's doing.
-        while caller.f_back and caller.f_globals.get("__name__") in ENVIRONMENT_CODE:
-            caller = caller.f_back
-        by_program = stacks.is_own(caller.f_code.co_filename)
-        if changed and by_program and (text in read or text.startswith(READ_NATIVELY)):
-            warn(f"{text} is read at import, which --preload has done; set it before rollcall")
-
-    _patch.before(os, "putenv", checking)
-
-
-def _import_for_spare(read_source: Callable[[str], bytes]) -> set[str]:
+def _import_for_spare(read_source: Callable[[str], bytes]) -> Preloaded:
     """Exits with the reason if the program is sure to fail on this host."""
     from rollcall._standby.own_imports import Imports
 
     try:
-        imports = Imports((*FRAMEWORKS, *SLOW_IMPORTS, *HUGGING_FACE), read_source)
-        read = _import_all(list(dict.fromkeys(imports.found))[:MOST_MODULES])
-        for library in imports.needed:
+        imports = Imports(tuple(PRELOADED), read_source)
+        names = list(dict.fromkeys(imports.found))
+        if not imports.has_stopped:
+            names += [each for name in names for each in FIRST_STEP_IMPORTS.get(name, ())]
+        preloaded = Preloaded([Plan(names, imports.neighbours())])
+        for library in () if preloaded.obstacle else imports.needed:
             importlib.import_module(library)
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         os._exit(1)
-    return read
+    # The program's changes of variables come after these imports, and no rank has recorded them.
+    preloaded.is_guarded = not imports.has_stopped
+    return preloaded
 
 
-def stand_by(link: Link, modules: list[str], read_source: Callable[[str], bytes]) -> None:
-    """Returns with the generation's variables set. The interpreter then starts as it would have."""
-    before = set(sys.modules)
-    read = _import_for_spare(read_source) if modules == [FROM_OWN_COMMAND] else _import_all(modules)
-    if hidden := _hidden_by_the_program(set(sys.modules) - before):
-        warn(
-            f"--preload: the program's own module {hidden[0]} has the name of one that was imported"
-        )
+class Standby:
+    def __init__(self, link: Link, preloaded: Preloaded) -> None:
+        self._link, self._preloaded = link, preloaded
+        self._folder = os.getcwd()
+        self._is_guarding = preloaded.is_guarded
+
+    def wait(self) -> None:
+        """Returns with the generation's variables set. The interpreter then goes on as ever."""
+        link = self._link
+        link.send({"warm": True})
+        while not link.closed:
+            for message in link.receive(wait=True):
+                if "launch" in message:
+                    return self._launch(message["launch"].get("variables", {}))
         os._exit(0)
-    link.send({"warm": True})
-    while not link.closed:
-        for message in link.receive(wait=True):
-            if "launch" in message:
-                os.environ.update(message["launch"].get("variables", {}))
-                return _warn_of_late_settings(read)
-    os._exit(0)
+
+    def _launch(self, given: dict[str, str]) -> None:
+        preloaded = self._preloaded
+        changed = [name for name in given if given[name] != os.environ.get(name)]
+        os.environ.update(given)
+        preloaded.environment.update(given)
+        if preloaded.obstacle:
+            self._start_cold(preloaded.obstacle)
+        for name in changed:
+            for module in preloaded.readers.get(name, set()) - RENUMBERED:
+                self._start_cold(f"{module} reads {name} as it is imported")
+        preloaded.seed_generators()
+
+    def guard(self, rank: ranks.Rank) -> None:
+        """Until its first step, the program must treat its variables as the cold rank's did."""
+        variables.on_change(self._check_change)
+        rank.after_step.append(self._check_first_step)
+
+    def _check_change(self, name: str, value: str | None, by_program: bool) -> None:
+        preloaded = self._preloaded
+        if not self._is_guarding or not ranks.current:
+            return
+        preloaded.relied_on.discard((name, value))
+        if by_program and (name, value) not in preloaded.expected and preloaded.depend_on(name):
+            self._start_cold(f"it gives {name} a new value in each start, and an import reads that")
+
+    def _check_first_step(self) -> None:
+        if self._is_guarding and self._preloaded.relied_on:
+            name = min(name for name, _ in self._preloaded.relied_on)
+            self._start_cold(f"it sets {name} only in some starts, and an import reads that")
+        self._is_guarding = False
+
+    def _start_cold(self, why: str) -> NoReturn:
+        self._link.send({"needs_cold_start": why})
+        rank = ranks.current
+        # Its peers cannot do without it any more, so all ranks must start again.
+        if rank and (rank.protection_decided or rank.steps):
+            os.kill(os.getpid(), signal.SIGKILL)
+        with open("/proc/self/cmdline", "rb") as file:
+            words = file.read().split(b"\0")[1:-1]
+        os.chdir(self._folder)
+        os.execve(sys.executable, [sys.executable, *words], self._preloaded.environment)

@@ -15,7 +15,7 @@ VARIABLE = "ROLLCALL_SEED"
 NEEDS_ENTROPY = ("tempfile", "random", "uuid")
 
 _draws: dict[str, int] = {}
-_setting_up_in: int | None = os.getpid()
+_setting_up_in: int | None = None
 
 
 def seed_for(purpose: str) -> int:
@@ -32,16 +32,27 @@ def in_place_of_entropy() -> int | None:
     Once training has begun, data that is meant not to repeat must not: the replay check would take
     two replays that agree for proof that state was missed.
     """
+    purpose = purpose_of_draw() if _setting_up_in == os.getpid() else ""
+    return seed_for(purpose) if purpose else None
+
+
+def purpose_of_draw() -> str:
+    """Names the calling code and counts its calls. Empty if it must have real entropy."""
     caller = sys._getframe(1)
     while caller.f_back and caller.f_globals.get("__name__", "").startswith(
         ("rollcall.", "random")
     ):
         caller = caller.f_back
-    if _setting_up_in != os.getpid() or caller.f_globals.get("__name__") in NEEDS_ENTROPY:
-        return None
+    if caller.f_globals.get("__name__") in NEEDS_ENTROPY:
+        return ""
     place = f"{caller.f_code.co_name} {zlib.crc32(caller.f_code.co_code)}"
     _draws[place] = _draws.get(place, 0) + 1
-    return seed_for(f"{place} {_draws[place]}")
+    return f"{place} {_draws[place]}"
+
+
+def begin_set_up() -> None:
+    global _setting_up_in
+    _setting_up_in = os.getpid()
 
 
 def end_set_up() -> None:

@@ -9,6 +9,7 @@ import threading
 import time
 
 from rollcall._link.agent import sendable
+from rollcall._watch.start_up import StartUp
 from rollcall._watch.termination import Termination
 
 TYPE_CHECKING = False
@@ -44,8 +45,7 @@ class Rank:
         self.page = page
         self.link = link
         self.frameworks: list[str] = []
-        # Other modules that --preload should import.
-        self.libraries: list[str] = []
+        self.start_up = StartUp()
         # For each framework: whether this process has formed a group with its peers in it.
         self.groups: dict[str, Callable[[], bool]] = {}
         # The watcher's thread calls these a few times a second.
@@ -89,7 +89,7 @@ class Rank:
         self._reading = threading.RLock()
 
     def greet(self) -> None:
-        self.link.send({"greeting": {"frameworks": self.frameworks, "libraries": self.libraries}})
+        self.link.send({"greeting": {"frameworks": self.frameworks}})
 
     def observe(self, **fields: object) -> None:
         """Sets fields of Observations in proto/rank.proto, and sends it if that changed it."""
@@ -156,6 +156,8 @@ class Rank:
             self._samples += weight * (samples / count - self._samples)
         if loss is not None:
             self.set_loss(loss, self.steps)
+        if times := self.start_up.end():
+            self.observe(start_up=times)
         for listener in self.after_step:
             listener()
         self.publish()

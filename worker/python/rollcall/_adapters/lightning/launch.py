@@ -98,6 +98,10 @@ def renumber(_: Rank, rank_zero: Any) -> None:
         rank_zero.rank_zero_only.rank = int(os.environ["RANK"])
 
 
+def renumber_metrics(_: Rank, prints: Any) -> None:
+    prints.rank_zero_only.rank = int(os.environ["LOCAL_RANK"])
+
+
 def hook(rank: Rank, fabric: Any) -> None:
     layout = hook_connector(
         rank, importlib.import_module(f"{fabric.__name__}.connector")._Connector

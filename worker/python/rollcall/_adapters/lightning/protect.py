@@ -323,7 +323,24 @@ class Fit(TrainerRun):
             )
             session.commit()
             self._end_if_stopped()
+        if count := session.bad_steps.batches_to_drop():
+            return self._drop_batches(count, fetcher)
+        session.bad_steps.note_batch(cursor, cursor.count)
         method(fetcher)
+
+    def _drop_batches(self, count: int, fetcher: Any) -> None:
+        """They count as done, so that the epoch ends and is validated where it would have been."""
+        epoch_loop = self._loop.epoch_loop
+        progress = epoch_loop.batch_progress
+        for _ in range(count):
+            if fetcher.done:
+                break
+            next(fetcher)
+            progress.is_last_batch = fetcher.done
+            for stage in ("ready", "started", "processed", "completed"):
+                getattr(progress, f"increment_{stage}")()
+        if epoch_loop._num_ready_batches_reached():
+            epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
     def _end_if_stopped(self) -> None:
         """Lightning would first take another step, which is in no snapshot."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import weakref
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 LOOK_AHEADS: dict[type, Callable[[Any], int | None]] = {}
 # Their samplers draw only as a pass begins, unless they sample with replacement.
 KNOWN_SAMPLERS = ("torch.utils.data.", "accelerate.data_loader")
+# Enough for the batches of one step, and those that workers have loaded ahead.
+MOST_TRACED = 1024
 
 # By each loader's iterator.
 _passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
@@ -71,6 +74,7 @@ class LoaderPass:
         self._workers = _workers_of(iterator, loader)
         self._count = 0
         self._has_begun = False
+        self._traced: collections.deque[tuple[int, Any]] = collections.deque(maxlen=MOST_TRACED)
         self._draws = DrawLog(cursor.generators) if cursor and cursor.can_skip else None
         sampler = iterator._index_sampler
         self._notes_all = not (hasattr(sampler, "__dict__") and _draws_only_at_start(sampler))
@@ -112,7 +116,16 @@ class LoaderPass:
     def next_task(self, draw: Callable[[], Any]) -> Any:
         self.skip_now()
         indices = self._draw(draw)
+        if (cursor := self._cursor()) and cursor.session.bad_steps.is_tracing:
+            self._traced.append((self._count - 1, indices))
         return self._workers.task_for(self._count - 1, indices) if self._workers else indices
+
+    def indices_of(self, number: int) -> list[Any]:
+        indices = dict(self._traced).get(number)
+        if indices is None:
+            return []
+        each = indices if isinstance(indices, (list, tuple)) else [indices]
+        return [x.tolist() if hasattr(x, "tolist") else x for x in each]
 
     def save(self, skipped: int) -> dict[str, Any]:
         get = functools.partial(_wait_for_data, self._iterator())

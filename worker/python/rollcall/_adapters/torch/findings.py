@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 
@@ -119,7 +119,7 @@ def _follows(state: Any, parameter: Any) -> bool:
     return bool(state.dim() == 0 or placements_of(state))
 
 
-def inspect(capture: Capture, unreplicated: bool) -> Findings:
+def inspect(capture: Capture, unreplicated: bool, was_finite: Callable[[Any], bool]) -> Findings:
     arrays = {name: x for name, x in capture.arrays.items() if isinstance(x, TensorArray)}
     names = {id(x.tensor): name for name, x in arrays.items()}
     found = [visit.value for visit in capture.reported]
@@ -165,7 +165,7 @@ def inspect(capture: Capture, unreplicated: bool) -> Findings:
     return Findings(
         replicated,
         changed_by_step,
-        trained=[names[id(x)] for x in trained],
+        trained=[names[id(x)] for x in trained if was_finite(x)],
         untrained=_untrained(arrays, changed_by_step),
         sharded=sharded,
         reshardable=sharded and states_follow and all(map(shards.describe, apart)),

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from typing import Any
 
 import torch
 
 from rollcall._adapters.torch.watch import ERROR_HANDLING, NEVER_ABORTS
+
+# PyTorch's defaults, in seconds. These libraries give NCCL the longer one unasked.
+NCCL_TIMEOUT, USUAL_TIMEOUT = 600, 1800
+SET_USUAL_TIMEOUT = ("transformers.training_args", "lightning", "pytorch_lightning", "deepspeed")
 
 
 def _backends() -> list[Any]:
@@ -22,14 +27,22 @@ def _backends() -> list[Any]:
     ]
 
 
-def timeout_seconds() -> float:
-    """The longest of any group. Zero if there is none, or they do not say.
+def find_timeout() -> tuple[float, bool]:
+    """The longest of any group, or zero, and whether the program has raised one.
 
     A program that makes a patient group means to wait in it for that long.
     """
+    # The program may be making or destroying a group on its own thread.
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
-        return float(max(each.options._timeout for each in _backends()).total_seconds())
-    return 0.0
+        found = [(x.options._timeout.total_seconds(), x.name()) for x in _backends()]
+        has_trainer = any(name in sys.modules for name in SET_USUAL_TIMEOUT)
+        is_raised = any(
+            seconds > (NCCL_TIMEOUT if name == "nccl" else USUAL_TIMEOUT)
+            and not (has_trainer and seconds == USUAL_TIMEOUT)
+            for seconds, name in found
+        )
+        return float(max(found)[0]), is_raised
+    return 0.0, False
 
 
 def find_doubt() -> str:

@@ -26,8 +26,11 @@ from rollcall._adapters.torch import (
     tensors,
     watch,
 )
+from rollcall._adapters.torch.compile_cache import CompileCache
 from rollcall._adapters.torch.gradients import Gradients, parameters_of
 from rollcall._adapters.torch.tensor_provider import Devices, TensorProvider
+from rollcall._adapters.torch.weight_check import WeightCheck
+from rollcall._snapshot import framework
 from rollcall._snapshot.framework import Counter, Findings, PendingCopy, Transfer
 
 if TYPE_CHECKING:
@@ -85,6 +88,9 @@ class PyTorch:
     def __init__(self, rank: Rank) -> None:
         self._steps = steps.counter_of(rank)
         self.counter: Counter = self._steps
+        self._weight_check = WeightCheck(rank)
+        self.weight_check: framework.WeightCheck = self._weight_check
+        self._compile_cache = CompileCache(rank)
         self._gradients = Gradients(self._steps)
         self._devices = Devices()
         self._copier = copying.Copier()
@@ -121,6 +127,7 @@ class PyTorch:
                 provider.locate_weights(wrapper, f"wrapper {number}")
 
     def note(self, found: list[Visit]) -> None:
+        self._weight_check.note(found)
         objects = [visit.value for visit in found]
         self._optimizers = [weakref.ref(x) for x in objects if isinstance(x, torch.optim.Optimizer)]
         self._sharded = [weakref.ref(x) for x in objects if modules.is_fsdp(x)]
@@ -134,6 +141,7 @@ class PyTorch:
         return [(x, provider) for ref, provider in self._wrappers if (x := ref()) is not None]
 
     def before_restore(self) -> None:
+        self._compile_cache.take_up()
         for module in filter(None, (reference() for reference in self._sharded)):
             module.reshard()
         for wrapper, provider in self._live_wrappers():
@@ -155,7 +163,7 @@ class PyTorch:
         return digest.hexdigest() if weights else ""
 
     def inspect(self, capture: Capture, unreplicated: bool) -> Findings:
-        found = findings.inspect(capture, unreplicated)
+        found = findings.inspect(capture, unreplicated, self._weight_check.was_finite)
         self._copier.note(capture.arrays.values())
         # The gradients of flat weights are not kept, so none may be waiting for a step.
         is_kept = self._gradients.are_all_used() if flat.tensors else self._gradients.is_decided()
@@ -191,8 +199,8 @@ class PyTorch:
     def find_doubt(self) -> str:
         return groups.find_doubt()
 
-    def group_timeout_seconds(self) -> float:
-        return groups.timeout_seconds()
+    def group_timeout(self) -> tuple[float, bool]:
+        return groups.find_timeout()
 
     def migrate(self, stored: Stored) -> Stored:
         from rollcall._adapters.torch.format_1.stored import Format1

@@ -40,7 +40,7 @@ class StepCounter:
         # These are as Counter of _snapshot/framework.py describes them.
         self.backwards = self.updates = self.rounds = 0
         self.before_update: Callable[[], None] = lambda: None
-        self.expect_loss: Callable[[], Callable[[float], None] | None] = lambda: None
+        self.expect_loss: list[Callable[[], Callable[[float], None] | None]] = []
         # The first get the optimizer.
         self.on_update: list[Callable[[Any], None]] = []
         self.on_backward: list[Callable[[], None]] = []
@@ -125,8 +125,13 @@ class LossCheck:
             own_gpu.note(loss)
             if not rank.is_held_by(Source.FRAMEWORK):
                 scalars.check_loss(rank, loss, rank.steps + 1)
-            if receive := self._counter.expect_loss():
-                scalars.reader_of(rank).read(loss, receive)
+            if receivers := [x for expect in self._counter.expect_loss if (x := expect())]:
+                scalars.reader_of(rank).read(loss, functools.partial(_give_to_all, receivers))
+
+
+def _give_to_all(receivers: list[Callable[[float], None]], value: float) -> None:
+    for receive in receivers:
+        receive(value)
 
 
 check_of = functools.lru_cache(maxsize=None)(LossCheck)

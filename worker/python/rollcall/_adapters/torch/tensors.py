@@ -103,7 +103,7 @@ def _hash_on_host(data: Any) -> object:
     )
 
 
-def _in_memory_order(data: Any) -> Any:
+def in_memory_order(data: Any) -> Any:
     """Without the repeats of an expanded tensor, and with no copy of one that is only permuted."""
     if data.is_contiguous():
         return data
@@ -115,7 +115,7 @@ def _in_memory_order(data: Any) -> Any:
 
 def checksum(data: Any, sampled: bool = False) -> object:
     """Sums the rows and the columns of the bits, on the tensor's device, and hashes those sums."""
-    line = _in_memory_order(data).reshape(-1)
+    line = in_memory_order(data).reshape(-1)
     raw = as_bytes(line[:: line.numel() // SAMPLED_ELEMENTS | 1] if sampled else line)
     if raw.nbytes <= MOST_HASHED_BYTES:
         return _hash_on_host(raw)
@@ -194,7 +194,7 @@ def sums_of(tensors: Sequence[Any]) -> list[Array]:
 
 
 def samples_of(tensors: Sequence[Any], count: int) -> list[Array]:
-    ordered = (_in_memory_order(each) for each in tensors if each.dtype in SUMMED_TYPES)
+    ordered = (in_memory_order(each) for each in tensors if each.dtype in SUMMED_TYPES)
     return _gather(
         [x.as_strided([n], [x.numel() // n]) for x in ordered if (n := min(x.numel(), count))]
     )

@@ -101,6 +101,13 @@ def write(name: str, value: object) -> None:
     write_local(frame, name, value)
 
 
+def count_batches(count: int) -> None:
+    """Makes the loop over the steps take so many more batches to have gone by."""
+    frame = _find(_runs_steps)
+    assert frame
+    write_local(frame, BATCH_NUMBER, read_locals(frame)[BATCH_NUMBER] + count)
+
+
 class Variables:
     """Those that the loop carries from one step to the next, such as the sum of its losses."""
 

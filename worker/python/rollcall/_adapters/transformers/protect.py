@@ -284,10 +284,15 @@ class Training(TrainerRun):
         )
         self._updates += 1
         batches, items = method(*args, **kwargs)
-        if batches:
-            session.commit()
-        else:
+        if not batches:
             session.withdraw()
+            return batches, items
+        session.commit()
+        if session.bad_steps.batches_to_drop():
+            loop.count_batches(len(batches))
+            return [], None
+        for number in range(cursor.count - len(batches), cursor.count):
+            session.bad_steps.note_batch(cursor, number)
         return batches, items
 
     def _pass_over_update(self) -> bool:

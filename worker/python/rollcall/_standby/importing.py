@@ -1,0 +1,133 @@
+"""Repeats a cold rank's imports under the variables that it had, and notes what they depend on."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import random
+import sys
+
+from rollcall import _patch
+from rollcall._adapters import seeding
+from rollcall._standby import variables
+from rollcall._standby.plan import Plan, attribute_of
+from rollcall._state import seeds
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def _set(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _import(name: str) -> None:
+    """One that fails here will fail in the program too, and show there."""
+    module, _, attribute = name.partition(":")
+    with contextlib.suppress(Exception):
+        imported = importlib.import_module(module)
+        if attribute and not hasattr(imported, attribute):
+            importlib.import_module(f"{module}.{attribute}")
+
+
+def _changes_by_module(plan: Plan) -> dict[str, dict[str, str | None]]:
+    """For each module, the variables that had been changed when it was imported."""
+    found: dict[str, dict[str, str | None]] = {}
+    changed: dict[str, str | None] = {}
+    for step in plan.steps:
+        if type(step) is str:
+            found.setdefault(step, changed)
+        else:
+            changed = {**changed, step[0]: step[1]}
+    return found
+
+
+class Preloaded:
+    """Making one does the imports of the first plan. There is a plan for each rank that differs."""
+
+    def __init__(self, plans: list[Plan]) -> None:
+        # The environment of a cold start.
+        self.environment = dict(os.environ)
+        # For each variable, the modules that have read it while they were imported.
+        self.readers: dict[str, set[str]] = {}
+        # The changes that some cold rank has made, and the program's that an import relied on.
+        self.expected = {tuple(x[:2]) for plan in plans for x in plan.steps if type(x) is not str}
+        self.relied_on: set[tuple[str, str | None]] = set()
+        # False if a change that is not expected may still be harmless.
+        self.is_guarded = True
+        # For each step that has imported anything, the variables that were read meanwhile.
+        self._reads: dict[str, set[str]] = {}
+        self._unseeded: list[tuple[random.Random, str]] = []
+        # Why the program must start cold instead, as a clause.
+        self.obstacle = next(filter(None, (plan.obstacle for plan in plans)), "")
+        if not self.obstacle:
+            has_drawn = seeding.watch_for_draws()
+            self._import_all(plans[0])
+            self.obstacle = next(filter(None, (self._compare(plans[0], x) for x in plans)), "")
+            if not self.obstacle and (generator := has_drawn()):
+                self.obstacle = f"an import draws from {generator}"
+
+    def _import_all(self, plan: Plan) -> None:
+        read: set[str] = set()
+        changed: dict[str, tuple[str | None, bool]] = {}
+
+        def note_read(name: str, module: str) -> None:
+            if module != __name__:
+                read.add(name)
+                self.readers.setdefault(name, set()).add(module)
+
+        with contextlib.ExitStack() as patches:
+            patches.callback(variables.on_read(note_read))
+            patches.callback(_patch.around(random.Random, "seed", self._note_seed))
+            for step in plan.steps:
+                if type(step) is not str:
+                    _set(step[0], step[1])
+                    changed[step[0]] = (step[1], step[2])
+                elif step not in sys.modules:
+                    read = self._reads[step] = set()
+                    _import(step)
+                    self.relied_on.update(
+                        (name, value)
+                        for name, (value, by_program) in changed.items()
+                        if by_program and (name in read or name.startswith(variables.READ_UNSEEN))
+                    )
+        # The program will make these changes again.
+        for name, (value, _) in changed.items():
+            if os.environ.get(name) == value:
+                _set(name, self.environment.get(name))
+
+    def _note_seed(
+        self, seed: Callable[..., None], generator: Any, a: object = None, *more: Any, **named: Any
+    ) -> None:
+        seed(generator, a, *more, **named)
+        if a is not None:
+            self._unseeded = [each for each in self._unseeded if each[0] is not generator]
+        elif purpose := seeds.purpose_of_draw():
+            self._unseeded.append((generator, purpose))
+
+    def seed_generators(self) -> None:
+        """Those that libraries made as they were imported would draw the same in every fork."""
+        for generator, purpose in self._unseeded:
+            generator.seed(seeds.seed_for(purpose))
+
+    def _compare(self, followed: Plan, plan: Plan) -> str:
+        """Why these imports are not what the rank of that plan got, as a clause."""
+        for name, file in plan.files.items():
+            own = attribute_of(sys.modules.get(name), "__file__")
+            if own and name != "sitecustomize" and os.path.realpath(own) != os.path.realpath(file):
+                return f"it takes {name} from {file}, and a library would import another {name}"
+        ours, theirs = _changes_by_module(followed), _changes_by_module(plan)
+        for module in self._reads.keys() & theirs.keys():
+            for name, _ in ours[module].items() ^ theirs[module].items():
+                if name in self._reads[module] or name.startswith(variables.READ_UNSEEN):
+                    return f"its ranks give {name} different values, and an import reads that"
+        return ""
+
+    def depend_on(self, name: str) -> bool:
+        return name in self.readers or name.startswith(variables.READ_UNSEEN)
