@@ -55,6 +55,8 @@ bool Supervisor::JudgeBadSteps(const std::vector<Member>& members) {
   NoteRecovery(members);
   bad_steps_.NoteRecorded(faults_.Add(decision->verdict));
   if (const v1::Incident& incident = decision->verdict.incident; decision->ends_job) {
+    // The closing message need not tell of the loss as well.
+    job_.steps.not_finite_since = 0;
     ending_.Conclude(Conclusion::Kind::kFailed,
                      "The job failed: " + incident.summary() + " " + incident.remedy());
   }

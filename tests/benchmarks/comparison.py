@@ -48,8 +48,10 @@ def start_torchft(lab):
 
 
 CONTENDERS = {
-    "Rollcall": lambda lab: lab.run(2, *DDP, ENDLESS, "--protect", flags=["--preload"]),
-    "Rollcall without --preload": lambda lab: lab.run(2, *DDP, ENDLESS, "--protect"),
+    "Rollcall": lambda lab: lab.run(2, *DDP, ENDLESS, "--protect"),
+    "Rollcall, --no-preload": lambda lab: lab.run(
+        2, *DDP, ENDLESS, "--protect", flags=["--no-preload"]
+    ),
     "torchrun": lambda lab: torchrun(lab, ENDLESS, "--save-rarely", flags=RESTARTS),
     "ft_launcher": start_ft_launcher,
     "torchft": start_torchft,
@@ -103,8 +105,9 @@ def run():
         figures = measure(name)
         detail = f"the whole group steps after {figures.seconds_to_step:.2f} s"
         yield Row(f"{name}: seconds from a kill to a new step", figures.seconds_to_pass, detail)
+        least = 0.97 if name == "Rollcall" else float("-inf")
         detail = f"{figures.samples_per_second:.0f} samples a second"
-        yield Row(f"{name}: share of throughput kept", figures.share_kept, detail)
-    for peer, least in (("torchrun", 5), ("torchft", 2)):
+        yield Row(f"{name}: share of throughput kept", figures.share_kept, detail, least)
+    for peer, least in (("torchrun", 12), ("torchft", 8)):
         ratio = measure(peer).seconds_to_pass / measure("Rollcall").seconds_to_pass
         yield Row(f"From a kill to a new step, times faster than {peer}", ratio, least=least)

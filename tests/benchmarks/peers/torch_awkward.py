@@ -1,5 +1,6 @@
 """A healthy DDP job with habits that look like hangs. Its arguments name them."""
 
+import hashlib
 import os
 import random
 import subprocess
@@ -34,7 +35,7 @@ def evaluate(module):
     module.eval()
     with torch.no_grad():
         for _ in for_long():
-            module(torch.randn(512, 64)).sum().item()
+            module(torch.ones(512, 64)).sum().item()
             time.sleep(0.003)
     module.train()
 
@@ -75,6 +76,7 @@ def load_batch(dice):
 
 def main():
     dist.init_process_group("gloo")
+    torch.manual_seed(RANK)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
     optimizer, dice = torch.optim.SGD(model.parameters(), 0.01), random.Random(RANK)
     steps = range(120)
@@ -96,7 +98,13 @@ def main():
             score()
         if "upload" in HABITS and RANK == 0:
             upload()
+        if "sleep" in HABITS and RANK == 0:
+            time.sleep(LONG_SECONDS)
+        if "plain-python" in HABITS and RANK == 0:
+            for _ in for_long():
+                sorted(map(str, range(10_000)))
         dist.barrier()
+    print("final weights", hashlib.sha256(model.module.weight.detach().numpy()).hexdigest())
     if "last-save" in HABITS and RANK == 0:
         save(model.module)
     dist.destroy_process_group()

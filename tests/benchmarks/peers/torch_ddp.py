@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import fashion
 import pausing
@@ -35,6 +36,12 @@ def main():
     for step in steps:
         if "--pausing" in sys.argv:
             pausing.before_step(step)
+        if "--hang" in sys.argv and (step, rank, os.environ["ROLLCALL_GENERATION"]) == (
+            300,
+            1,
+            "1",
+        ):
+            time.sleep(3600)
         images, labels = map(torch.from_numpy, fashion.batch(data, step, rank, 2))
         optimizer.zero_grad()
         nn.functional.cross_entropy(parallel(images[:, None]), labels).backward()

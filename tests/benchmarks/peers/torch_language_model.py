@@ -1,4 +1,7 @@
-"""torch_language_model.py STEPS trainer|zero2: trains a small GPT-2, with pauses in protection."""
+"""torch_language_model.py STEPS trainer|zero2: trains a small GPT-2, with pauses in protection.
+
+With --never-pause it has none.
+"""
 
 import os
 import sys
@@ -13,7 +16,8 @@ STEPS, RANK, BATCH_SIZE = int(sys.argv[1]), int(os.environ["RANK"]), 4
 
 def after_step(step):
     fashion.trace(RANK, step)
-    pausing.before_step(step)
+    if "--never-pause" not in sys.argv:
+        pausing.before_step(step)
 
 
 def with_trainer(model, samples):

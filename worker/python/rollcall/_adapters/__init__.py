@@ -88,7 +88,8 @@ SLOW_IMPORTS = (
 HUGGING_FACE = ("transformers", "accelerate", "datasets", "peft", "diffusers", "trl", "timm")
 # A standby imports those modules of these packages that a cold rank has imported.
 PRELOADED = frozenset(
-    (*FRAMEWORKS, *SLOW_IMPORTS, *HUGGING_FACE, "huggingface_hub", "tokenizers", "safetensors")
+    (*FRAMEWORKS, *SLOW_IMPORTS, *HUGGING_FACE)
+    + ("huggingface_hub", "tokenizers", "safetensors", "deepspeed")
 )
 # Unless another module imports them. They read settings that a program makes in its own lines.
 NOT_PRELOADED = ("torch._inductor", "torch._functorch", "torch._dynamo.")
@@ -111,6 +112,14 @@ def load(entry: str) -> Callable[..., Any]:
     module, _, name = entry.partition(":")
     function: Callable[..., Any] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
     return function
+
+
+def holds_gpu_memory() -> bool:
+    """Whether this process has a CUDA context through PyTorch."""
+    torch = sys.modules.get("torch")
+    if not torch or not hasattr(torch, "cuda") or not torch.cuda.is_initialized():
+        return False
+    return any(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
 
 
 def add_providers(catalog: Catalog, only: str = "") -> None:

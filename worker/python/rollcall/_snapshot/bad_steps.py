@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from rollcall._link.agent import sendable
 from rollcall._snapshot.client import Client
 from rollcall._snapshot.framework import Framework
+from rollcall._snapshot.losses import LossLog
 from rollcall._watch.rank import START_UP_SECONDS, Rank
 
 if TYPE_CHECKING:
@@ -27,9 +28,9 @@ MOST_SAMPLES_NAMED = 64
 class BadSteps:
     """There is one in a process. Its steps are numbered as those of snapshots are."""
 
-    def __init__(self, rank: Rank, framework: Framework, client: Client) -> None:
-        self._rank, self._client, self._weights = rank, client, framework.weight_check
-        self._orders = client.orders.bad_steps
+    def __init__(self, rank: Rank, framework: Framework, client: Client, losses: LossLog) -> None:
+        self._rank, self._weights = rank, framework.weight_check
+        self._losses, self._orders = losses, client.orders.bad_steps
         # The last step whose batches have been dropped. Snapshots keep it.
         self.dropped_for = 0
         self._is_active = self._has_reported = self._is_suspicious = False
@@ -145,6 +146,9 @@ class BadSteps:
             "samples": sendable(_describe_samples(batches), 600),
             "module": sendable(self._weights.describe_bad_module(), 300),
         }
+        # On a rank that was not to blame, this step's loss is good for the replay check.
+        self._losses.after_step(self._step)
+        self._losses.flush()
         rank.observe(bad_step=report)
         if self._orders.ignore:
             return

@@ -26,7 +26,7 @@ class Process:
         self.stored = Stored(orders.restore) if orders.restore else None
         rank.start_up.restore_seconds += time.monotonic() - began
         self.losses = LossLog(rank, framework.counter)
-        self.bad_steps = BadSteps(rank, framework, self.client)
+        self.bad_steps = BadSteps(rank, framework, self.client, self.losses)
         self.bad_steps.dropped_for = self.stored.index.get("dropped_for", 0) if self.stored else 0
         self.inventory = Inventory(rank)
         self.sessions = 0

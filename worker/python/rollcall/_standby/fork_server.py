@@ -18,7 +18,7 @@ import socket
 import sys
 import warnings
 
-from rollcall._standby.importing import Preloaded
+from rollcall._standby.importing import Preloaded, open_files
 from rollcall._standby.plan import Plan
 
 TYPE_CHECKING = False
@@ -48,21 +48,13 @@ def _fork() -> int:
         return os.fork()
 
 
-def _open_files() -> set[str]:
-    found = set()
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            found.add(os.readlink(f"/proc/self/fd/{name}"))
-    return found
-
-
 def _find_obstacle(files_before: set[str]) -> str:
     """Why forks of this process would not be sound, as a clause."""
     # OpenBLAS ends its threads when a fork is about to happen.
     if (trial := _fork()) == 0:
         os._exit(0)
     os.waitpid(trial, 0)
-    if opened := sorted(_open_files() - files_before - {os.devnull, "/dev/urandom"}):
+    if opened := sorted(open_files() - files_before - {os.devnull, "/dev/urandom"}):
         return f"an import has opened {opened[0]}"
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:
@@ -86,7 +78,7 @@ def serve(plans_path: str) -> Preloaded:
     requests = socket.socket(fileno=REQUESTS)
     for fd in (REQUESTS, AGENT_OUTPUT, AGENT_ERROR):
         os.set_inheritable(fd, False)
-    files = _open_files()
+    files = open_files()
     try:
         preloaded = Preloaded(Plan.read_all(plans_path))
     except (Exception, SystemExit) as error:

@@ -9,7 +9,7 @@ import random
 import sys
 
 from rollcall import _patch
-from rollcall._adapters import seeding
+from rollcall._adapters import holds_gpu_memory, seeding
 from rollcall._standby import variables
 from rollcall._standby.plan import Plan, attribute_of
 from rollcall._state import seeds
@@ -18,6 +18,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
+
+
+def open_files() -> set[str]:
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(f"/proc/self/fd/{name}"))
+    return found
 
 
 def _set(name: str, value: str | None) -> None:
@@ -63,6 +71,7 @@ class Preloaded:
         self.is_guarded = True
         # For each step that has imported anything, the variables that were read meanwhile.
         self._reads: dict[str, set[str]] = {}
+        self._read_unseen: tuple[str, ...] = variables.READ_UNSEEN
         self._unseeded: list[tuple[random.Random, str]] = []
         # Why the program must start cold instead, as a clause.
         self.obstacle = next(filter(None, (plan.obstacle for plan in plans)), "")
@@ -72,10 +81,12 @@ class Preloaded:
             self.obstacle = next(filter(None, (self._compare(plans[0], x) for x in plans)), "")
             if not self.obstacle and (generator := has_drawn()):
                 self.obstacle = f"an import draws from {generator}"
+            if holds_gpu_memory():
+                self.obstacle = "an import takes memory on a GPU"
 
     def _import_all(self, plan: Plan) -> None:
         read: set[str] = set()
-        changed: dict[str, tuple[str | None, bool]] = {}
+        changed: dict[str, str | None] = {}
 
         def note_read(name: str, module: str) -> None:
             if module != __name__:
@@ -88,17 +99,17 @@ class Preloaded:
             for step in plan.steps:
                 if type(step) is not str:
                     _set(step[0], step[1])
-                    changed[step[0]] = (step[1], step[2])
+                    changed[step[0]] = step[1]
                 elif step not in sys.modules:
                     read = self._reads[step] = set()
                     _import(step)
-                    self.relied_on.update(
-                        (name, value)
-                        for name, (value, by_program) in changed.items()
-                        if by_program and (name in read or name.startswith(variables.READ_UNSEEN))
-                    )
+        if any(path.startswith("/dev/nvidia") for path in open_files()):
+            self._read_unseen += ("CUDA_",)
+        own = {(x[0], x[1]) for x in plan.steps if type(x) is not str and x[2]}
+        for module, changes in _changes_by_module(plan).items():
+            self.relied_on.update(x for x in own & changes.items() if self._has_read(module, x[0]))
         # The program will make these changes again.
-        for name, (value, _) in changed.items():
+        for name, value in changed.items():
             if os.environ.get(name) == value:
                 _set(name, self.environment.get(name))
 
@@ -125,9 +136,13 @@ class Preloaded:
         ours, theirs = _changes_by_module(followed), _changes_by_module(plan)
         for module in self._reads.keys() & theirs.keys():
             for name, _ in ours[module].items() ^ theirs[module].items():
-                if name in self._reads[module] or name.startswith(variables.READ_UNSEEN):
+                if self._has_read(module, name):
                     return f"its ranks give {name} different values, and an import reads that"
         return ""
 
+    def _has_read(self, module: str, name: str) -> bool:
+        reads = self._reads.get(module)
+        return reads is not None and (name in reads or name.startswith(self._read_unseen))
+
     def depend_on(self, name: str) -> bool:
-        return name in self.readers or name.startswith(variables.READ_UNSEEN)
+        return name in self.readers or name.startswith(self._read_unseen)

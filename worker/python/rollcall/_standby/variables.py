@@ -20,8 +20,6 @@ READ_UNSEEN = (
 )
 _BEHIND_ENVIRON = ("os", "collections.abc", "_collections_abc")
 _HOOKS = ("rollcall._link.interface", "rollcall._patch", __name__)
-# Code that goes through every variable depends on none in particular.
-_SWEEPS = ("copy", "__iter__")
 
 
 def module_of(frame: FrameType) -> str:
@@ -61,11 +59,23 @@ def on_change(listener: Callable[[str, str | None, bool], None]) -> None:
     _patch.before(os, "unsetenv", changing)
 
 
-def on_read(listener: Callable[[str, str], None]) -> Callable[[], None]:
+def on_read(listener: Callable[[str, str], None]) -> Callable[[], object]:
     """`listener` gets the name, and the module that reads it. Gives what ends this."""
 
-    def reading(_: object, name: bytes | str) -> None:
-        if sys._getframe(3).f_code.co_name not in _SWEEPS:
-            listener(os.fsdecode(name), module_of(_caller()))
+    # A line that goes through every variable, as to copy them, depends on none in particular.
+    sweeps: set[tuple[object, int]] = set()
 
-    return _patch.before(type(os.environ), "__getitem__", reading)
+    def sweeping(_: object) -> None:
+        caller = _caller()
+        sweeps.add((caller.f_code, caller.f_lineno))
+
+    def reading(_: object, name: bytes | str) -> None:
+        caller = _caller()
+        if (caller.f_code, caller.f_lineno) not in sweeps:
+            listener(os.fsdecode(name), module_of(caller))
+
+    undo = [
+        _patch.before(type(os.environ), name, observer)
+        for name, observer in (("__iter__", sweeping), ("__getitem__", reading))
+    ]
+    return lambda: [each() for each in undo]

@@ -46,7 +46,7 @@ class CompileCache:
         self._is_possible = bool(folder) and hasattr(torch.compiler, "save_cache_artifacts")
         self._has_taken_up = False
         # A kernel is cached under the number of its device.
-        self._path = Path(folder, "compiled", f"local-rank-{os.environ.get('LOCAL_RANK', '0')}")
+        self._path = Path(folder, "compiled", f"v1-local-rank-{os.environ.get('LOCAL_RANK', '0')}")
         self._written_bytes = 0
         if self._is_possible and os.environ.get("GROUP_RANK") == "0":
             rank.after_step.append(_patch.Observers(rank, "what was compiled").guard(self._publish))

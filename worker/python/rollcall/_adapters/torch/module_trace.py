@@ -14,8 +14,9 @@ from rollcall._adapters.torch import tensors
 
 
 def has_compiled() -> bool:
-    """Whether the program has called torch.compile."""
-    return bool(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None))
+    """Whether the program has called torch.compile. Disabling it for a function leaves a None."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(map(callable, backends.values()))
 
 
 def _is_finite(values: object) -> bool:
