@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import signal
 import sys
@@ -20,7 +21,8 @@ def draw(): return dice.random()
 open(f"imported-{{os.getpid()}}", "w").close()
 """
 PROGRAM = """
-import json, os, signal, sys, time, rollcall
+import json, os, random, signal, sys, time, rollcall
+from rollcall._state.seeds import seed_for
 RANK, GENERATION = os.environ["RANK"], os.environ["ROLLCALL_GENERATION"]
 {}
 import tensorflow
@@ -29,6 +31,7 @@ view += [len(os.listdir("/proc/self/fd")), os.getpgrp() == os.getpid()]
 view += [list(signal.pthread_sigmask(signal.SIG_BLOCK, []))]
 facts = {{"level": tensorflow.level, "draw": tensorflow.draw(), "view": view}}
 facts.update(importer=tensorflow.imported_by, pid=os.getpid(), rank=RANK, generation=GENERATION)
+facts.update(own_draw=random.random(), seed=seed_for("python"))
 print("facts", json.dumps(facts))
 rollcall.step()
 time.sleep(600)
@@ -112,14 +115,22 @@ def test_a_variable_that_only_the_first_start_sets(lab):
     assert [each["level"] for each in facts_of(job, 3)] == [None, None]
 
 
-@pytest.mark.parametrize(
-    ("line", "reason"),
-    [("random.random()", "draws from Python's random"), ("os.getenv('RANK')", "reads RANK")],
-)
-def test_an_import_that_differs_between_ranks(lab, line, reason):
-    job = launch(lab, in_library=line)
+def test_an_import_that_reads_the_rank(lab):
+    job = launch(lab, in_library="os.getenv('RANK')")
     assert restart(job, 1)[0]["importer"] == facts_of(job, 2)[0]["pid"]
-    job.says(f"restarts cold, because .*{reason}")
+    job.says("restarts cold, because tensorflow reads RANK")
+
+
+@pytest.mark.parametrize(("seeding", "is_preloaded"), [("", True), ("random.seed(7)", False)])
+def test_an_import_that_draws_leaves_the_program_the_draws_of_a_cold_start(
+    lab, seeding, is_preloaded
+):
+    job = launch(lab, seeding, "random.randint(0, 999_999)")
+    for each in restart(job, 1):
+        generator = random.Random(7 if seeding else each["seed"])
+        generator.randint(0, 999_999)
+        assert each["own_draw"] == generator.random()
+        assert (each["importer"] != each["pid"]) == is_preloaded
 
 
 @pytest.mark.parametrize(

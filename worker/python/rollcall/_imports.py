@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 
-def after_import(names: Sequence[str], hook: Callable[[str, ModuleType], None]) -> None:
+def after_import(names: Sequence[str], hook: Callable[[str, ModuleType], object]) -> None:
     """Calls `hook` once for each name: at once if that module has been imported already."""
     finder = _Finder(names, hook)
     sys.meta_path.insert(0, finder)
@@ -24,7 +24,7 @@ def after_import(names: Sequence[str], hook: Callable[[str, ModuleType], None]) 
 class _Finder:
     """Finds nothing itself, and only wraps the loaders that later finders give."""
 
-    def __init__(self, names: Sequence[str], hook: Callable[[str, ModuleType], None]) -> None:
+    def __init__(self, names: Sequence[str], hook: Callable[[str, ModuleType], object]) -> None:
         self._awaited = set(names)
         self._hook = hook
 

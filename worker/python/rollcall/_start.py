@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # Holds the pid of the interpreter that is the rank, so that its children know that they are not.
 OWNER = "ROLLCALL_RANK_PID"
+# In a standby or a fork server: what to import, and after a first try, how many steps of that.
+PLANS, LIMIT = "ROLLCALL_STANDBY", "ROLLCALL_STANDBY_LIMIT"
 
 
 def hook_frameworks(rank: Rank) -> None:
@@ -59,10 +61,10 @@ def _leave() -> None:
 
 
 def start() -> None:
+    plans, limit = os.environ.pop(PLANS, None), os.environ.pop(LIMIT, None)
     preloaded = None
-    plans = os.environ.pop("ROLLCALL_STANDBY", None)
     if plans and "ROLLCALL_FORK_SERVER" in os.environ:
-        preloaded = _serve_forks(plans)
+        preloaded = _preload(plans, limit, None)
     stacks.offer()
     os.register_at_fork(after_in_child=stacks.offer)
     after_import(list(_adapters.WATCH_CHILDREN), _hook_in_any_process)
@@ -70,26 +72,36 @@ def start() -> None:
     files = ProgramFiles(owner)
     if owner == str(os.getpid()):
         files.search()
-        _become_rank(files, plans, preloaded)
+        _become_rank(files, plans, preloaded or (_preload(plans, limit, files) if plans else None))
     files.start_program()
 
 
-def _serve_forks(plans: str) -> Preloaded:
-    """Returns only in a fork. After an exception, Python would run the program as a second copy."""
-    try:
-        from rollcall._standby import fork_server
+def _preload(plans: str, limit: str | None, files: ProgramFiles | None) -> Preloaded:
+    """With no `files` this process is the fork server, and only its forks return.
 
-        # An interpreter that one of its imports starts is no rank.
-        os.environ[OWNER] = str(os.getpid())
-        preloaded = fork_server.serve(plans)
-        os.environ[OWNER] = preloaded.environment[OWNER] = str(os.getpid())
-        return preloaded
-    except BaseException:
+    It never raises, since Python would then run the program as a second copy.
+    """
+    try:
+        from rollcall._standby import fork_server, importing, preload
+
+        environment, steps = dict(os.environ), None if limit is None else int(limit)
+        try:
+            if files:
+                return preload.import_ahead(plans, steps, files.read)
+            # An interpreter that one of its imports starts is no rank.
+            os.environ[OWNER] = str(os.getpid())
+            preloaded = fork_server.serve(plans, steps)
+            os.environ[OWNER] = preloaded.environment[OWNER] = str(os.getpid())
+            return preloaded
+        except importing.TooFar as error:
+            preload.run_again({**environment, PLANS: plans, LIMIT: str(error)})
+    except BaseException as error:
+        agent.warn(f"cannot preload this process ({error!r})")
         os._exit(1)
 
 
 def _become_rank(files: ProgramFiles, plans: str | None, preloaded: Preloaded | None) -> None:
-    """`plans` is set in a standby, and `preloaded` too if that is a fork."""
+    """A standby has the last two."""
     from rollcall._link import interface
     from rollcall._standby import plan
     from rollcall._watch.watcher import Watcher
@@ -97,15 +109,15 @@ def _become_rank(files: ProgramFiles, plans: str | None, preloaded: Preloaded | 
     standby = None
     try:
         link = agent.Link(os.environ["ROLLCALL_AGENT_SOCKET"])
-        if plans:
-            from rollcall._standby import preload
+        if preloaded:
+            from rollcall._standby.preload import Standby
 
-            standby = preload.Standby(link, preloaded or preload.import_ahead(plans, files.read))
+            standby = Standby(link, preloaded)
             standby.wait()
         rank = Rank(agent.Page(os.environ["ROLLCALL_PROGRESS_PAGE"]), link)
     except BaseException as error:
         agent.warn(f"cannot watch this process ({error!r})")
-        if plans:
+        if preloaded:
             os._exit(1)
         return
     # torchrun fills this in, and a launcher that passes --local-rank relies on it.
@@ -118,9 +130,9 @@ def _become_rank(files: ProgramFiles, plans: str | None, preloaded: Preloaded | 
     Watcher(rank).start()
     auto_protect.watch(rank)
     files.follow(rank)
-    if standby:
-        standby.guard(rank)
     if plan.VARIABLE in os.environ and plans in (None, plan.FROM_OWN_COMMAND):
         plan.Recorder(rank)
     seeds.begin_set_up()
     hook_frameworks(rank)
+    if standby:
+        standby.guard(rank)

@@ -38,22 +38,13 @@ def torch(module: Any) -> None:
     module.manual_seed(seeds.seed_for("torch") >> 2)
 
 
-def watch_for_draws() -> Callable[[], str]:
-    """Call it before the libraries are imported. What it gives names a generator that they used."""
-    import random
-
-    state = random.getstate()
-
-    def find() -> str:
-        numpy_random, pytorch = sys.modules.get("numpy.random"), sys.modules.get("torch")
-        if random.getstate() != state:
-            return "Python's random"
-        # The position of a Mersenne Twister that has not been used.
-        if numpy_random and numpy_random.get_state()[2] not in (623, 624):
-            return "numpy.random"
-        if pytorch and hasattr(pytorch, "Generator"):
-            fresh = pytorch.Generator().manual_seed(pytorch.initial_seed())
-            return "" if fresh.get_state().equal(pytorch.get_rng_state()) else "PyTorch's generator"
-        return ""
-
-    return find
+def has_library_drawn() -> bool:
+    """Whether NumPy's or PyTorch's global generator has been used since it was made."""
+    numpy_random, pytorch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    # The position of a Mersenne Twister that has not been used.
+    if numpy_random and numpy_random.get_state()[2] not in (623, 624):
+        return True
+    if not pytorch or not hasattr(pytorch, "Generator"):
+        return False
+    fresh = pytorch.Generator().manual_seed(pytorch.initial_seed())
+    return not fresh.get_state().equal(pytorch.get_rng_state())

@@ -72,15 +72,13 @@ def _refuse(requests: socket.socket, answer: str) -> NoReturn:
     os._exit(0)
 
 
-def serve(plans_path: str) -> Preloaded:
+def serve(plans_path: str, limit: int | None) -> Preloaded:
     """Returns only in a new standby, whose variables then name its own socket and page."""
     keeper_program = os.environ.pop(VARIABLE)
     requests = socket.socket(fileno=REQUESTS)
-    for fd in (REQUESTS, AGENT_OUTPUT, AGENT_ERROR):
-        os.set_inheritable(fd, False)
     files = open_files()
     try:
-        preloaded = Preloaded(Plan.read_all(plans_path))
+        preloaded = Preloaded(Plan.read_all(plans_path), limit)
     except (Exception, SystemExit) as error:
         _refuse(requests, f"cold its imports could not be repeated ({error!r})")
     if preloaded.obstacle:
@@ -139,6 +137,7 @@ def _become_keeper(program: str, standby: int, control: int, adopted: int) -> No
         (adopted, ADOPTED),
     ):
         os.dup2(source, target)
+    os.close(AGENT_ERROR)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(program, [program, "--adopt", str(standby)])
 

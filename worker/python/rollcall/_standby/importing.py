@@ -5,19 +5,16 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-import random
 import sys
 
-from rollcall import _patch
-from rollcall._adapters import holds_gpu_memory, seeding
+from rollcall._adapters import holds_gpu_memory
 from rollcall._standby import variables
+from rollcall._standby.draws import ImportDraws
 from rollcall._standby.plan import Plan, attribute_of
-from rollcall._state import seeds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    pass
 
 
 def open_files() -> set[str]:
@@ -56,10 +53,17 @@ def _changes_by_module(plan: Plan) -> dict[str, dict[str, str | None]]:
     return found
 
 
-class Preloaded:
-    """Making one does the imports of the first plan. There is a plan for each rank that differs."""
+class TooFar(BaseException):
+    """The step of that index has done what only the program itself may, and cannot be undone."""
 
-    def __init__(self, plans: list[Plan]) -> None:
+
+class Preloaded:
+    """Making one does the imports of the first plan. There is a plan for each rank that differs.
+
+    It takes only the first `limit` steps, and raises TooFar if it should have taken fewer.
+    """
+
+    def __init__(self, plans: list[Plan], limit: int | None) -> None:
         # The environment of a cold start.
         self.environment = dict(os.environ)
         # For each variable, the modules that have read it while they were imported.
@@ -72,19 +76,14 @@ class Preloaded:
         # For each step that has imported anything, the variables that were read meanwhile.
         self._reads: dict[str, set[str]] = {}
         self._read_unseen: tuple[str, ...] = variables.READ_UNSEEN
-        self._unseeded: list[tuple[random.Random, str]] = []
+        self.draws = ImportDraws()
         # Why the program must start cold instead, as a clause.
         self.obstacle = next(filter(None, (plan.obstacle for plan in plans)), "")
         if not self.obstacle:
-            has_drawn = seeding.watch_for_draws()
-            self._import_all(plans[0])
+            self._import_all(plans[0], limit)
             self.obstacle = next(filter(None, (self._compare(plans[0], x) for x in plans)), "")
-            if not self.obstacle and (generator := has_drawn()):
-                self.obstacle = f"an import draws from {generator}"
-            if holds_gpu_memory():
-                self.obstacle = "an import takes memory on a GPU"
 
-    def _import_all(self, plan: Plan) -> None:
+    def _import_all(self, plan: Plan, limit: int | None) -> None:
         read: set[str] = set()
         changed: dict[str, str | None] = {}
 
@@ -95,14 +94,18 @@ class Preloaded:
 
         with contextlib.ExitStack() as patches:
             patches.callback(variables.on_read(note_read))
-            patches.callback(_patch.around(random.Random, "seed", self._note_seed))
-            for step in plan.steps:
+            patches.enter_context(self.draws.noting())
+            for index, step in enumerate(plan.steps[:limit]):
+                if index == plan.seeded_at:
+                    self.draws.stop_repeating()
                 if type(step) is not str:
                     _set(step[0], step[1])
                     changed[step[0]] = step[1]
                 elif step not in sys.modules:
                     read = self._reads[step] = set()
                     _import(step)
+                    if not self.draws.can_be_repeated() or holds_gpu_memory():
+                        raise TooFar(index)
         if any(path.startswith("/dev/nvidia") for path in open_files()):
             self._read_unseen += ("CUDA_",)
         own = {(x[0], x[1]) for x in plan.steps if type(x) is not str and x[2]}
@@ -112,20 +115,6 @@ class Preloaded:
         for name, value in changed.items():
             if os.environ.get(name) == value:
                 _set(name, self.environment.get(name))
-
-    def _note_seed(
-        self, seed: Callable[..., None], generator: Any, a: object = None, *more: Any, **named: Any
-    ) -> None:
-        seed(generator, a, *more, **named)
-        if a is not None:
-            self._unseeded = [each for each in self._unseeded if each[0] is not generator]
-        elif purpose := seeds.purpose_of_draw():
-            self._unseeded.append((generator, purpose))
-
-    def seed_generators(self) -> None:
-        """Those that libraries made as they were imported would draw the same in every fork."""
-        for generator, purpose in self._unseeded:
-            generator.seed(seeds.seed_for(purpose))
 
     def _compare(self, followed: Plan, plan: Plan) -> str:
         """Why these imports are not what the rank of that plan got, as a clause."""

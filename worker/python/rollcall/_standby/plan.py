@@ -9,7 +9,9 @@ import threading
 import time
 from types import FunctionType
 
+from rollcall import _patch
 from rollcall._adapters import FIRST_STEP_IMPORTS, FRAMEWORKS, NOT_PRELOADED, PATCHERS, PRELOADED
+from rollcall._imports import after_import
 from rollcall._standby import variables
 from rollcall._watch.stacks import is_own
 
@@ -29,11 +31,15 @@ SLOW_START_SECONDS = 8.0
 
 
 class Plan:
-    def __init__(self, steps: list[Any], files: dict[str, str], obstacle: str = "") -> None:
+    def __init__(
+        self, steps: list[Any], files: dict[str, str], seeded_at: int = -1, obstacle: str = ""
+    ) -> None:
         # In order. Each is a module's name, or a change as variables.on_change gives it.
         self.steps = steps
         # Where each top-level module came from.
         self.files = files
+        # The index of the first step after the program's first call of random.seed.
+        self.seeded_at = seeded_at
         # Why nothing can be preloaded, as a clause.
         self.obstacle = obstacle
 
@@ -78,7 +84,9 @@ class Recorder:
         self._began = time.monotonic()
         self._module_count = 0
         self._has_told = self._is_done = False
+        self._seeded_at = -1
         variables.on_change(self._note_change)
+        after_import(["random"], lambda _, random: _patch.before(random, "seed", self._note_seed))
         rank.after_step.append(self._after_step)
         rank.checks.append(self._check_slow_start)
 
@@ -98,6 +106,13 @@ class Recorder:
             with self._lock:
                 self._note_imports()
                 self._steps.append(change)
+
+    def _note_seed(self, *_: object, **__: object) -> None:
+        is_ours = variables.module_of(sys._getframe(3)).startswith("rollcall.")
+        if self._seeded_at < 0 and not is_ours:
+            with self._lock:
+                self._note_imports()
+                self._seeded_at = len(self._steps)
 
     def _after_step(self) -> None:
         if not self._is_done and self._is_wanted():
@@ -120,7 +135,9 @@ class Recorder:
     def _make_plan(self) -> Plan:
         modules = sys.modules.copy()
         if patcher := next((name for name in PATCHERS if name in modules), None):
-            return Plan([], {}, f"{patcher} changes the libraries that are imported after it")
+            return Plan(
+                [], {}, obstacle=f"{patcher} changes the libraries that are imported after it"
+            )
         files = {x: attribute_of(modules[x], "__file__") for x in modules if "." not in x}
         files = {x: file for x, file in files.items() if type(file) is str and x[:2] != "__"}
         own = {"__main__", *(x for x in files if is_own(files[x]) and x not in PRELOADED)}
@@ -133,5 +150,5 @@ class Recorder:
             if type(step) is str and _is_patched(modules.get(step), own):
                 later = steps[index + 1 :]
                 ours = [x for x in later if type(x) is not str or x.startswith("rollcall._s")]
-                return Plan(steps[: index + 1] + ours, files)
-        return Plan(steps, files)
+                return Plan(steps[: index + 1] + ours, files, self._seeded_at)
+        return Plan(steps, files, self._seeded_at)

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from rollcall._link.agent import Link
 
 
-def import_ahead(plans: str, read_source: Callable[[str], bytes]) -> Preloaded:
+def import_ahead(plans: str, limit: int | None, read_source: Callable[[str], bytes]) -> Preloaded:
     """For a standby that is no fork."""
     if plans == FROM_OWN_COMMAND:
-        return _import_for_spare(read_source)
-    return Preloaded(Plan.read_all(plans))
+        return _import_for_spare(limit, read_source)
+    return Preloaded(Plan.read_all(plans), limit)
 
 
-def _import_for_spare(read_source: Callable[[str], bytes]) -> Preloaded:
+def _import_for_spare(limit: int | None, read_source: Callable[[str], bytes]) -> Preloaded:
     """Exits with the reason if the program is sure to fail on this host."""
     from rollcall._standby.own_imports import Imports
 
@@ -37,8 +37,8 @@ def _import_for_spare(read_source: Callable[[str], bytes]) -> Preloaded:
         names = list(dict.fromkeys(imports.found))
         if not imports.has_stopped:
             names += [each for name in names for each in FIRST_STEP_IMPORTS.get(name, ())]
-        preloaded = Preloaded([Plan(names, imports.neighbours())])
-        for library in () if preloaded.obstacle else imports.needed:
+        preloaded = Preloaded([Plan(names, imports.neighbours())], limit)
+        for library in () if preloaded.obstacle or limit is not None else imports.needed:
             importlib.import_module(library)
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
@@ -74,10 +74,10 @@ class Standby:
         for name in changed:
             for module in preloaded.readers.get(name, set()) - RENUMBERED:
                 self._start_cold(f"{module} reads {name} as it is imported")
-        preloaded.seed_generators()
 
     def guard(self, rank: ranks.Rank) -> None:
-        """Until its first step, the program must treat its variables as the cold rank's did."""
+        """Call it last. Up to its first step the program must set variables as it did cold."""
+        self._preloaded.draws.repeat()
         variables.on_change(self._check_change)
         rank.after_step.append(self._check_first_step)
 
@@ -101,7 +101,12 @@ class Standby:
         # Its peers cannot do without it any more, so all ranks must start again.
         if rank and (rank.protection_decided or rank.steps):
             os.kill(os.getpid(), signal.SIGKILL)
-        with open("/proc/self/cmdline", "rb") as file:
-            words = file.read().split(b"\0")[1:-1]
         os.chdir(self._folder)
-        os.execve(sys.executable, [sys.executable, *words], self._preloaded.environment)
+        run_again(self._preloaded.environment)
+
+
+def run_again(environment: dict[str, str]) -> NoReturn:
+    """Replaces this interpreter with a new one that has the same command line."""
+    with open("/proc/self/cmdline", "rb") as file:
+        words = file.read().split(b"\0")[1:-1]
+    os.execve(sys.executable, [sys.executable, *words], environment)
