@@ -28,6 +28,7 @@ std::optional<BadSteps::Decision> BadSteps::Advance(const std::vector<Member>& m
   if (job_.options.on_bad_step == OnBadStep::kIgnore) return std::nullopt;
   const auto passed = [](const Member& member) { return member.Observed().passed_suspect(); };
   if (absl::c_none_of(members, HasBadStep)) {
+    reported_since_.reset();
     // Whether it counts against a host depends on the replay check, which may come a little later.
     if (replays() && members.size() == job_.run.world_size() && absl::c_all_of(members, passed) &&
         job_.replay.has_announced()) {
@@ -49,7 +50,7 @@ std::optional<BadSteps::Decision> BadSteps::Advance(const std::vector<Member>& m
   if (job_.options.on_bad_step == OnBadStep::kSkip) return Skip(std::move(verdict), members);
   return Fail(std::move(verdict),
               "It was bad again when it was taken again, so the cause is the data or the code.",
-              "Check those samples, that module and the learning rate. To leave out such a batch "
+              "Check that step's data, the model and the learning rate. To leave out such a batch "
               "and go on, give --on-bad-step skip.");
 }
 

@@ -141,7 +141,7 @@ void Faults::NoteRecovered(const Recovery::Resumption& resumption, absl::Duratio
     journal_.Update(fault.id(), [&](v1::Incident& incident) {
       incident.set_open(false);
       incident.set_action(resumption.action + ".");
-      incident.set_steps_lost(std::exchange(lost, 0));
+      incident.set_steps_lost(incident.steps_lost() + std::exchange(lost, 0));
       incident.set_steps_lost_known(resumption.steps_lost.has_value());
       if (!resumption.seen) {
         return journal_.Note(

@@ -49,14 +49,16 @@ absl::StatusOr<std::string> RequestedRestart::Ask(uint64_t id, bool drill) {
   const bool is_busy =
       record_.has_status() && (last.state() == Status::RESTART_PREPARING ||
                                (last.state() == Status::RESTART_STARTING && last.drill()));
-  if (is_busy || (drill && record_.unproven()))
-    return refuse("another restart or drill is under way; 'rollcall status' shows it");
+  if (drill && record_.unproven()) return refuse("the new code has not taken a step yet");
+  if (is_busy) return refuse("another restart or drill is under way; 'rollcall status' shows it");
+  const char* first = drill          ? "A rank will be killed in a few steps."
+                      : is_waiting() ? "The job goes on from the state that it has kept."
+                                     : "The ranks are taking a snapshot.";
   record_.clear_status();
   record_.mutable_status()->set_id(id);
   record_.mutable_status()->set_drill(drill);
   record_.set_since(journal_.time());
-  Enter(Status::RESTART_PREPARING, v1::Event::INFO,
-        drill ? "A rank will be killed in a few steps." : "The ranks are taking a snapshot.");
+  Enter(Status::RESTART_PREPARING, v1::Event::INFO, first);
   return record_.status().summary();
 }
 

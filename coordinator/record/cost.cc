@@ -11,8 +11,11 @@ namespace rollcall::coordinator {
 
 double BookCost(v1::Incident& incident, const v1::StartUp& start_up, absl::Duration repeated) {
   v1::Incident::Cost& cost = *incident.mutable_cost();
-  cost.set_detection_seconds(
-      std::max(cost.detection_seconds(), incident.interrupted_time() - incident.time()));
+  const bool is_first_recovery = cost.set_up_seconds() + cost.start_seconds() == 0;
+  if (is_first_recovery) {
+    cost.set_detection_seconds(
+        std::max(cost.detection_seconds(), incident.interrupted_time() - incident.time()));
+  }
   const double stopped = std::max(0.0, incident.restored_time() - incident.interrupted_time());
   // The ranks have timed the last parts, and what is left is the start.
   double left = stopped;
@@ -21,12 +24,13 @@ double BookCost(v1::Incident& incident, const v1::StartUp& start_up, absl::Durat
     left -= taken;
     return taken;
   };
-  cost.set_first_step_seconds(take(start_up.first_step_seconds()));
-  cost.set_restore_seconds(take(start_up.restore_seconds()));
-  cost.set_set_up_seconds(take(start_up.set_up_seconds()));
-  cost.set_start_seconds(left);
-  cost.set_replay_seconds(absl::ToDoubleSeconds(repeated));
-  return cost.detection_seconds() + stopped + cost.replay_seconds();
+  cost.set_first_step_seconds(cost.first_step_seconds() + take(start_up.first_step_seconds()));
+  cost.set_restore_seconds(cost.restore_seconds() + take(start_up.restore_seconds()));
+  cost.set_set_up_seconds(cost.set_up_seconds() + take(start_up.set_up_seconds()));
+  cost.set_start_seconds(cost.start_seconds() + left);
+  cost.set_replay_seconds(cost.replay_seconds() + absl::ToDoubleSeconds(repeated));
+  return cost.detection_seconds() + cost.start_seconds() + cost.set_up_seconds() +
+         cost.restore_seconds() + cost.first_step_seconds() + cost.replay_seconds();
 }
 
 std::string DescribeCost(const v1::Incident& incident) {

@@ -9,7 +9,7 @@
 
 namespace rollcall::coordinator {
 
-// Fills in the cost of an incident after which training has just gone on, and gives the sum of its
+// Adds to the cost of an incident after which training has just gone on, and gives the sum of its
 // parts. `repeated` is how long the lost steps had taken.
 double BookCost(v1::Incident& incident, const v1::StartUp& start_up, absl::Duration repeated);
 

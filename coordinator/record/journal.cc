@@ -62,6 +62,11 @@ uint32_t Journal::Open(v1::Incident incident, uint32_t replacing) {
   if (incident.interrupted()) incident.set_interrupted_time(time_);
   // A warning loses no steps, so its cost is known to be zero.
   incident.set_steps_lost_known(!incident.interrupted());
+  // A bad step may cost several recoveries, which add up.
+  if (earlier != nullptr && earlier->interrupted()) {
+    incident.set_steps_lost(earlier->steps_lost());
+    *incident.mutable_cost() = earlier->cost();
+  }
   if (earlier != nullptr && earlier->kind() == incident.kind())
     incident.set_stack(earlier->stack());
   for (std::string* text :

@@ -43,7 +43,7 @@ def test_one_that_recurs_ends_the_job_with_the_last_good_step_saved(lab):
     output = disturbed(lab, bad("always"), flags=["--checkpoint-dir", "saved"]).ends(1)
     message = closing_message(output)
     assert f"Step {BAD_STEP} has left model.mask NaN" in message and "worker:0 (rank 0" in message
-    assert "is model.first (Linear), and its input was not either" in message
+    assert "was model.first (Linear), from an input that was already so" in message
     assert "Rank 0 had the samples 120, 123." in message
     exported = lab.call("checkpoint", "export", "saved", "out.safetensors").stdout
     assert f"at step {BAD_STEP - 1}" in exported
@@ -61,7 +61,10 @@ def test_a_skipped_batch_is_left_out_on_every_rank_and_after_a_later_fault(lab):
 
 def test_a_loop_over_steps_has_the_update_and_the_buffers_thrown_away(lab):
     expected = undisturbed(lab, bad("always", "steps", "by-itself"))()
-    disturbed(lab, bad("always", "steps"), flags=["--on-bad-step", "skip"]).ends()
+    output = disturbed(lab, bad("always", "steps"), flags=["--on-bad-step", "skip"]).ends()
+    assert len(incidents(lab)) == 1 and "still so at the end" not in output
+    lost = [int(steps) for steps in re.findall(r"with (\d+) steps? lost", output)]
+    assert incidents(lab)[0]["steps_lost"] == sum(lost)
     assert [each["has_nan"] for each in results(lab)] == [False] * 3
     assert results(lab)[0] == expected[0]
 
@@ -109,3 +112,13 @@ def test_skipping_has_a_limit(lab):
     output = disturbed(lab, program, workers=1, flags=["--on-bad-step", "skip"]).ends(1)
     assert "Step 16 has left" in closing_message(output)
     assert "limit of 10 bad steps within 1000 steps" in closing_message(output)
+
+
+@long
+def test_a_host_whose_nans_pass_again_and_again_is_replaced_by_a_spare(lab):
+    expected = undisturbed(lab, bad())()
+    output = disturbed(lab, bad("flaky"), workers=4, flags=["--spares", 1]).ends()
+    assert results(lab) == expected and "the job goes on without worker:1" in output
+    assert [(each["kind"], each["step"]) for each in incidents(lab)] == [
+        ("BAD_STEP", step) for step in (9, 17, 25)
+    ]

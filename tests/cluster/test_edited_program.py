@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from frameworks import PYTHON, needs_frameworks
@@ -52,8 +53,15 @@ def test_every_rank_recovers_with_the_launchs_files_and_each_agent_says_so_once(
 
 def test_a_standby_that_began_before_the_edit(lab):
     job = lab.run(1, sys.executable, write_program(lab), flags=[*RESTART, "--preload"])
-    wait_for("the standby", lambda: len(list(lab.path.glob("imported-*"))) == 2)
-    waiting = descendants(job.pid)
+    wait_for("the fork server", lambda: len(list(lab.path.glob("imported-*"))) == 2)
+    agent, server, keepers_and_ranks = lab.training()["tasks"][0]["pid"], 1, 4
+
+    def with_standby():
+        children = Path(f"/proc/{agent}/task/{agent}/children").read_text().split()
+        found = descendants(agent)
+        return (len(children), len(found)) == (3, server + keepers_and_ranks) and found
+
+    waiting = wait_for("the standby", with_standby)
     edit_program(lab)
     kill_rank(lab)
     assert int(job.says(r"recovered with tonight tonight in (\d+)")[1]) in waiting

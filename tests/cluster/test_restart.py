@@ -7,7 +7,7 @@ import sys
 import pytest
 from frameworks import PYTHON, long, needs_frameworks
 from harness import closing_message
-from protected import PROGRAMS, disturbed, results, undisturbed
+from protected import ENVIRONMENT, PROGRAMS, disturbed, results, undisturbed
 
 SCRIPT = """
 import json, os, sys, time
@@ -101,6 +101,24 @@ def test_with_no_further_restart_the_job_saves_and_fails(lab):
     assert "--restart-wait" in message and "KeyError" in message
     step = steps_of(lab, 0)[-1][0] + 1
     assert f"at step {step}" in lab.call("checkpoint", "export", "saved", "out.st").stdout
+
+
+@needs_frameworks
+@long
+def test_the_wait_for_mended_code_outlives_the_coordinator(lab):
+    lab.env.update(ENVIRONMENT)
+    coordinator, _ = lab.by_hand(3, *write(lab, "old"), flags=["--state-dir", "state"])
+    lab.until("a safe step", lambda status: status["safe_step"] > 3)
+    lab.script("raise KeyError('typo')")
+    assert lab.call("restart").returncode == 1
+    coordinator.kill()
+    coordinator = lab.start("coordinator", "--state-dir", "state")
+    lab.summary("The new code failed")
+    write(lab, "mended")
+    lab.call("restart", check=True)
+    lab.touch("hurry")
+    coordinator.ends()
+    assert [each[0] for each in steps_of(lab, 0)] == list(range(400))
 
 
 @pytest.mark.parametrize("flags", [[], ["--drill"]])

@@ -19,7 +19,7 @@ from recorded_rank import rank  # isort: skip
 import torch._dynamo  # noqa: F401
 import tqdm  # noqa: F401
 from rollcall import _adapters
-from rollcall._link.messages import Buffer
+from rollcall._link.messages import BadStepOrders, Buffer
 from rollcall._snapshot import process, session
 from rollcall._snapshot.buffers import Mapping
 from rollcall._watch import rank as ranks
@@ -47,6 +47,8 @@ class FileClient:
             script=0,
             first_step=0,
             freezes_nothing=False,
+            has_new_version=False,
+            bad_steps=BadStepOrders(0, {}, False, False),
         )
         self._count = 0
 

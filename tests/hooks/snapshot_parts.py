@@ -35,6 +35,8 @@ class Side:
         process = mock.Mock(rank=rank, framework=framework, furthest_step=0, sessions=0, script=0)
         process.client.orders.buffers = {"replicated": None}
         process.client.orders.schedule.unreplicated = False
+        process.bad_steps.dropped_for = 0
+        process.bad_steps.is_tracing = False
         self.session = Session(process, "protect()", ())
         self.objects = {**given, **(found or {})}
         self._given, self._found = Given(self.session.catalog, given), found or {}

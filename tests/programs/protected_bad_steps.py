@@ -4,6 +4,7 @@ Its arguments are who runs the loop (batches, steps, trainer or lightning), and 
   always      sample 123 is NaN whenever it is loaded
   once        the same, only in the first generation
   gradient    in the first generation, rank 1 has a NaN gradient in step 17 and a finite loss
+  flaky       the same in steps 9, 17 and 25, each in a generation of its own
   by-itself   the script leaves out the bad batch, on every rank
   scaler      a GradScaler overflows now and then
   mask        a parameter has -inf in it from the start
@@ -22,6 +23,9 @@ from torch import nn
 USES = set(sys.argv[1:])
 SAMPLES, BATCH, BAD_SAMPLE = 240, 2, 123
 RANKS, IS_FIRST = int(os.environ["WORLD_SIZE"]), faults.GENERATION == 1
+
+# By generation and index.
+BAD_GRADIENTS = [(1, 16)] * ("gradient" in USES) + [(1, 8), (2, 16), (3, 24)] * ("flaky" in USES)
 
 
 class Samples(torch.utils.data.Dataset):
@@ -64,8 +68,8 @@ def own_loop():
         model = nn.parallel.DistributedDataParallel(bare)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     scaler = torch.amp.GradScaler("cpu", 2.0**126, growth_interval=4, enabled="scaler" in USES)
-    sampler = torch.utils.data.DistributedSampler(Samples(), shuffle=False)
-    loader = torch.utils.data.DataLoader(Samples(), BATCH, sampler=sampler)
+    share = torch.utils.data.Subset(Samples(), range(dist.get_rank(), SAMPLES, RANKS))
+    loader = torch.utils.data.DataLoader(share, BATCH)
     run, batches = rollcall.protect(model=model, optimizer=optimizer), list(loader)
 
     def train_on(number, batch):
@@ -73,7 +77,7 @@ def own_loop():
             return
         optimizer.zero_grad()
         loss = model(**batch)["loss"]
-        if "gradient" in USES and (number, faults.RANK, IS_FIRST) == (16, "1", True):
+        if faults.RANK == "1" and (faults.GENERATION, number) in BAD_GRADIENTS:
             loss.register_hook(lambda gradient: gradient * float("nan"))
         scaler.scale(loss).backward()
         scaler.step(optimizer)

@@ -87,12 +87,16 @@ def note_start():
 
 
 def main():
+    # The agent then starts a standby in the usual way.
+    if "ROLLCALL_FORK_SERVER" in os.environ:
+        return
     agent = Agent()
     if "ROLLCALL_STANDBY" in os.environ:
         Path(f"standby-{os.getpid()}").touch()
         os.environ.update(agent.receive()["launch"]["variables"])
     note_start()
     agent.send(greeting={"frameworks": ["torch"]})
+    agent.send(imports="{}")
     agent.send(snapshots={})
     restore = agent.await_orders("ready").get("restore")
     if restore:

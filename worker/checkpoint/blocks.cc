@@ -33,6 +33,21 @@ Checksum& Checksum::Add(std::string_view bytes) {
 
 uint64_t Checksum::value() const { return XXH3_64bits_digest(state_.get()); }
 
+absl::StatusOr<bool> ReadAndCheck(const std::function<absl::Status(const Sink&)>& read,
+                                  uint64_t size, uint64_t checksum, const Sink& sink) {
+  Checksum found;
+  bool is_too_long = false;
+  const absl::Status status = read([&](std::string_view piece) {
+    is_too_long = piece.size() > size;
+    if (is_too_long) return absl::OutOfRangeError("the block is too long");
+    size -= piece.size();
+    found.Add(piece);
+    return sink(piece);
+  });
+  if (!status.ok() && !is_too_long) return status;
+  return !is_too_long && size == 0 && found.value() == checksum;
+}
+
 absl::Status ForEachBlock(size_t count, const std::function<absl::Status(size_t)>& call,
                           absl::Duration* work) {
   std::atomic<int64_t> nanoseconds = 0;

@@ -1,7 +1,7 @@
 // Large files and buffers have a checksum for each block, so that several threads can check them.
 #pragma once
 
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
 #include <algorithm>
@@ -12,6 +12,9 @@
 struct XXH3_state_s;
 
 namespace rollcall::checkpoint {
+
+// Takes a file's bytes piece by piece.
+using Sink = std::function<absl::Status(std::string_view)>;
 
 // It is part of checkpoint version 2.
 inline constexpr uint64_t kBlockBytes = 16 << 20;
@@ -35,6 +38,11 @@ class Checksum {
  private:
   std::shared_ptr<XXH3_state_s> state_;
 };
+
+// Passes a block from `read` on to `sink`, and never more than `size` bytes of it. Says whether it
+// had that size and that checksum.
+absl::StatusOr<bool> ReadAndCheck(const std::function<absl::Status(const Sink&)>& read,
+                                  uint64_t size, uint64_t checksum, const Sink& sink);
 
 // As ForEachInParallel, on as many threads as it takes to keep a network or a disk busy. The CPU
 // time of all calls together is left in `work`.

@@ -116,12 +116,10 @@ absl::Status Corrupt(const Manifest::File& file) {
 
 absl::Status ReadAndCheckBlock(const Checkpoint& checkpoint, const Manifest::File& file,
                                size_t index, const Sink& sink) {
-  Checksum checksum;
-  RETURN_IF_ERROR(ReadBlock(checkpoint, file, index, [&](std::string_view piece) {
-    checksum.Add(piece);
-    return sink(piece);
-  }));
-  return checksum.value() == file.blocks.at(index) ? absl::OkStatus() : Corrupt(file);
+  const auto read = [&](const Sink& each) { return ReadBlock(checkpoint, file, index, each); };
+  ASSIGN_OR_RETURN(const bool is_whole,
+                   ReadAndCheck(read, SizeOfBlock(file.size, index), file.blocks.at(index), sink));
+  return is_whole ? absl::OkStatus() : Corrupt(file);
 }
 
 }  // namespace

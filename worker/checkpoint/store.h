@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "common/resume.h"
+#include "worker/checkpoint/blocks.h"
 #include "worker/checkpoint/manifest.h"
 
 namespace rollcall::checkpoint {
@@ -37,8 +38,6 @@ struct Checkpoint {
 // exist has none. One that is itself a checkpoint is listed as well, with the sequence number 0.
 absl::StatusOr<std::vector<Checkpoint>> List(const std::string& folder);
 
-// Takes a file's bytes piece by piece.
-using Sink = std::function<absl::Status(std::string_view)>;
 absl::Status StreamFile(const std::string& path, const Sink& sink);
 
 // DataLoss, after the last piece, if the bytes are not those that were saved.

@@ -17,20 +17,13 @@ bool IsSame(const v1::FileContent& a, const v1::FileContent& b) {
 
 absl::Status ReadAndCheck(PartSource& source, Part part, const v1::PartContents& contents,
                           PartFileKind kind, size_t index, const Sink& sink) {
-  const auto corrupt = [&] {
-    return absl::DataLossError(DescribePart(part) + " is corrupt: its checksum differs");
-  };
   const v1::FileContent& content = ContentOf(contents, kind);
-  uint64_t left = checkpoint::SizeOfBlock(content.size(), index);
-  checkpoint::Checksum checksum;
-  RETURN_IF_ERROR(source.ReadBlock(kind, index, [&](std::string_view piece) {
-    if (piece.size() > left) return corrupt();
-    left -= piece.size();
-    checksum.Add(piece);
-    return sink(piece);
-  }));
-  const bool is_whole = left == 0 && checksum.value() == content.blocks(static_cast<int>(index));
-  return is_whole ? absl::OkStatus() : corrupt();
+  const auto read = [&](const Sink& each) { return source.ReadBlock(kind, index, each); };
+  ASSIGN_OR_RETURN(const bool is_whole,
+                   checkpoint::ReadAndCheck(read, checkpoint::SizeOfBlock(content.size(), index),
+                                            content.blocks(static_cast<int>(index)), sink));
+  return is_whole ? absl::OkStatus()
+                  : absl::DataLossError(DescribePart(part) + " is corrupt: its checksum differs");
 }
 
 std::string DescribePart(Part part) {

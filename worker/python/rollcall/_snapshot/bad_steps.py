@@ -89,6 +89,7 @@ class BadSteps:
         if self.is_tracing:
             self._hooks.enter_context(self._weights.tracing_modules())
         if (skip := self._orders.skips.get(self._step + 1)) and skip.discards_update:
+            self._rank.discarded_steps.add((self._rank.steps or self._rank.resumed_at) + 1)
             self._hooks.enter_context(self._weights.discarding_update())
 
     def _suspect(self) -> None:

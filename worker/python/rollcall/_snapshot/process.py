@@ -54,10 +54,10 @@ class Process:
 
     def _describe_misfit(self, why: str) -> str:
         assert self.stored
-        return (
-            f"{self.stored.describe()} does not fit this program: {why}. It is kept. To start "
-            "afresh beside it, give --resume-from none"
-        )
+        text = f"{self.stored.describe()} does not fit this program: {why}. It is kept"
+        if self.client.orders.has_new_version:
+            return text
+        return f"{text}. To start afresh beside it, give --resume-from none"
 
     def _at_exit(self) -> None:
         self.client.tell_loop(True, self.furthest_step)

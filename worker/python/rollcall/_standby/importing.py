@@ -12,10 +12,6 @@ from rollcall._standby import variables
 from rollcall._standby.draws import ImportDraws
 from rollcall._standby.plan import Plan, attribute_of
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    pass
-
 
 def open_files() -> set[str]:
     found = set()
@@ -39,6 +35,11 @@ def _import(name: str) -> None:
         imported = importlib.import_module(module)
         if attribute and not hasattr(imported, attribute):
             importlib.import_module(f"{module}.{attribute}")
+
+
+def _may_read_unseen(name: str) -> bool:
+    """Whether the module is a library's first, or is native code."""
+    return "." not in name or str(attribute_of(sys.modules[name], "__file__")).endswith(".so")
 
 
 def _changes_by_module(plan: Plan) -> dict[str, dict[str, str | None]]:
@@ -75,6 +76,8 @@ class Preloaded:
         self.is_guarded = True
         # For each step that has imported anything, the variables that were read meanwhile.
         self._reads: dict[str, set[str]] = {}
+        # Those of them that may have read more.
+        self._native_steps: set[str] = set()
         self._read_unseen: tuple[str, ...] = variables.READ_UNSEEN
         self.draws = ImportDraws()
         # Why the program must start cold instead, as a clause.
@@ -88,7 +91,7 @@ class Preloaded:
         changed: dict[str, str | None] = {}
 
         def note_read(name: str, module: str) -> None:
-            if module != __name__:
+            if not module.startswith("rollcall."):
                 read.add(name)
                 self.readers.setdefault(name, set()).add(module)
 
@@ -102,8 +105,10 @@ class Preloaded:
                     _set(step[0], step[1])
                     changed[step[0]] = step[1]
                 elif step not in sys.modules:
-                    read = self._reads[step] = set()
+                    read, known = self._reads.setdefault(step, set()), set(sys.modules)
                     _import(step)
+                    if any(map(_may_read_unseen, sys.modules.keys() - known)):
+                        self._native_steps.add(step)
                     if not self.draws.can_be_repeated() or holds_gpu_memory():
                         raise TooFar(index)
         if any(path.startswith("/dev/nvidia") for path in open_files()):
@@ -130,8 +135,8 @@ class Preloaded:
         return ""
 
     def _has_read(self, module: str, name: str) -> bool:
-        reads = self._reads.get(module)
-        return reads is not None and (name in reads or name.startswith(self._read_unseen))
+        is_unseen = module in self._native_steps and name.startswith(self._read_unseen)
+        return is_unseen or name in self._reads.get(module, ())
 
     def depend_on(self, name: str) -> bool:
         return name in self.readers or name.startswith(self._read_unseen)

@@ -67,6 +67,8 @@ class Rank:
         self.longest_gap = 0.0
         # How often a loss has been seen not to be finite.
         self.bad_losses = 0
+        # The steps whose update is thrown away, so that their loss does not matter.
+        self.discarded_steps: set[int] = set()
         # For a protected rank: the step that it has restored, and its RankSnapshotOrders.
         self.resumed_at = 0
         self.snapshot_orders: dict[str, Any] = {}
@@ -173,6 +175,8 @@ class Rank:
 
     def check_loss(self, loss: float, step: int) -> None:
         """Notes since when the loss has not been finite. The value may be a scaled one."""
+        if step in self.discarded_steps:
+            return
         if not math.isfinite(loss):
             self.bad_losses += 1
             if self._not_finite_at is None:

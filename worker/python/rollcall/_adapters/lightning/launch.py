@@ -99,7 +99,7 @@ def renumber(_: Rank, rank_zero: Any) -> None:
 
 
 def renumber_metrics(_: Rank, prints: Any) -> None:
-    prints.rank_zero_only.rank = int(os.environ["LOCAL_RANK"])
+    prints.rank_zero_only.rank = int(os.environ.get("LOCAL_RANK", "0"))
 
 
 def hook(rank: Rank, fabric: Any) -> None:

@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any, Callable
 
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import DataLoader, IterableDataset, Subset, dataloader
 
 from rollcall import _patch
 from rollcall._adapters.torch.workers import Workers
@@ -121,11 +121,14 @@ class LoaderPass:
         return self._workers.task_for(self._count - 1, indices) if self._workers else indices
 
     def indices_of(self, number: int) -> list[Any]:
-        indices = dict(self._traced).get(number)
-        if indices is None:
+        """They count in the whole dataset, even if the loader has only a Subset of it."""
+        drawn, iterator = dict(self._traced).get(number), self._iterator()
+        if drawn is None or iterator is None:
             return []
-        each = indices if isinstance(indices, (list, tuple)) else [indices]
-        return [x.tolist() if hasattr(x, "tolist") else x for x in each]
+        indices, dataset = drawn if isinstance(drawn, (list, tuple)) else [drawn], iterator._dataset
+        while type(dataset) is Subset and all(isinstance(each, int) for each in indices):
+            indices, dataset = [int(dataset.indices[each]) for each in indices], dataset.dataset
+        return [each.tolist() if hasattr(each, "tolist") else each for each in indices]
 
     def save(self, skipped: int) -> dict[str, Any]:
         get = functools.partial(_wait_for_data, self._iterator())

@@ -48,10 +48,12 @@ class ModuleTrace:
                 return
             if not _is_finite(output):
                 source = (
-                    "from finite inputs" if _is_finite(inputs) else "and its input was not either"
+                    "from finite inputs"
+                    if _is_finite(inputs)
+                    else "from an input that was already so"
                 )
                 self._found[name] = (
-                    f"the first module whose output was not finite is {name} "
+                    f"the first module to give a NaN or an infinity was {name} "
                     f"({type(module).__name__}), {source}"
                 )
 

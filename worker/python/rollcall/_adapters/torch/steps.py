@@ -124,7 +124,7 @@ class LossCheck:
         for loss in losses if isinstance(losses, (list, tuple)) else (losses,):
             own_gpu.note(loss)
             if not rank.is_held_by(Source.FRAMEWORK):
-                scalars.check_loss(rank, loss, rank.steps + 1)
+                scalars.check_loss(rank, loss, (rank.steps or rank.resumed_at) + 1)
             if receivers := [x for expect in self._counter.expect_loss if (x := expect())]:
                 scalars.reader_of(rank).read(loss, functools.partial(_give_to_all, receivers))
 
