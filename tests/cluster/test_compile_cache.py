@@ -24,7 +24,7 @@ for step in rollcall.protect(model=model, optimizer=optimizer).steps(30):
         while not os.path.exists("go"):
             time.sleep(0.02)
         os.kill(os.getpid(), signal.SIGKILL)
-print("graphs compiled anew:", counters["inductor"]["fxgraph_cache_miss"])
+print("graphs compiled anew:", counters["aot_autograd"]["autograd_cache_miss"])
 """
 
 

@@ -37,7 +37,7 @@ absl::StatusOr<bool> ReadAndCheck(const std::function<absl::Status(const Sink&)>
                                   uint64_t size, uint64_t checksum, const Sink& sink) {
   Checksum found;
   bool is_too_long = false;
-  const absl::Status status = read([&](std::string_view piece) {
+  absl::Status status = read([&](std::string_view piece) {
     is_too_long = piece.size() > size;
     if (is_too_long) return absl::OutOfRangeError("the block is too long");
     size -= piece.size();

@@ -38,6 +38,7 @@ absl::StatusOr<pid_t> Adopt(const SpawnOptions& options) {
   if (InspectProcess(pid).value_or(ProcessInfo()).parent != getpid())
     return BadInput("{} is no child of this keeper", options.command.back());
   std::vector<int> streams;
+  streams.reserve(options.descriptors.size());
   for (const auto& [number, fd] : options.descriptors) streams.push_back(fd);
   RETURN_IF_ERROR(SendWithDescriptors(Fd(kAdoptedFd).get(), "streams", streams));
   return pid;

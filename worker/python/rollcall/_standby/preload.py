@@ -109,4 +109,4 @@ def run_again(environment: dict[str, str]) -> NoReturn:
     """Replaces this interpreter with a new one that has the same command line."""
     with open("/proc/self/cmdline", "rb") as file:
         words = file.read().split(b"\0")[1:-1]
-    os.execve(sys.executable, [sys.executable, *words], environment)
+    os.execve(sys.executable, [sys.executable, *map(os.fsdecode, words)], environment)

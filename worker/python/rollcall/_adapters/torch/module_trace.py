@@ -20,12 +20,9 @@ def has_compiled() -> bool:
 
 
 def _is_finite(values: object) -> bool:
-    for leaf in tree_leaves(values):
-        data = tensors.local(leaf) if isinstance(leaf, torch.Tensor) else None
-        is_real = data is not None and data.dtype in tensors.SUMMED_TYPES and tensors.is_dense(data)
-        if is_real and not data.detach().isfinite().all():
-            return False
-    return True
+    found = (tensors.local(x) for x in tree_leaves(values) if isinstance(x, torch.Tensor))
+    real = (x for x in found if x.dtype in tensors.SUMMED_TYPES and tensors.is_dense(x))
+    return all(each.detach().isfinite().all() for each in real)
 
 
 class ModuleTrace:

@@ -67,7 +67,8 @@ class WeightCheck:
         self._optimizers = [
             weakref.ref(x.value) for x in found if isinstance(x.value, torch.optim.Optimizer)
         ]
-        self._roots, covered = [], set()
+        self._roots = []
+        covered: set[int] = set()
         for visit in found:
             module = visit.value
             if isinstance(module, torch.nn.Module) and visit.context & GIVEN:
@@ -142,7 +143,7 @@ class WeightCheck:
         return any(at == step and not math.isfinite(x.item()) for at, x in self._gradient_sums)
 
     def read_sample(self, receive: Callable[[float], None]) -> None:
-        pieces = []
+        pieces: list[Any] = []
         for parameter in (reference() for reference in self._sampled):
             data = None if parameter is None else _elements_of(parameter)
             if data is not None and (not pieces or data.device == pieces[0].device):
@@ -186,9 +187,12 @@ def _step_without_gradients(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any
             parameter.grad = None
 
     def clearing(closure: Any) -> Any:
-        if closure is optimizer or not callable(closure):
-            return closure
-        return lambda: (closure(), clear())[0]
+        def call() -> Any:
+            loss = closure()
+            clear()
+            return loss
+
+        return call if callable(closure) and closure is not optimizer else closure
 
     clear()
     return tuple(map(clearing, args)), {name: clearing(each) for name, each in kwargs.items()}
