@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import math
 import weakref
@@ -27,7 +26,7 @@ SAMPLED_WEIGHTS, SAMPLED_ELEMENTS = 8, 4096
 # that arises in a backward pass reaches the gradients of all earlier layers.
 WATCHED_GRADIENTS, MOST_GRADIENT_ELEMENTS = 8, 1 << 16
 # The sums of the last few steps, since a GPU's sample is read some steps late.
-MOST_GRADIENT_SUMS = 1024
+STEPS_KEPT = 128
 
 
 def _spread(items: Sequence[Any], count: int) -> Sequence[Any]:
@@ -48,6 +47,29 @@ def _is_capturing(tensor: Any) -> bool:
     return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+class _GradientSums:
+    """One sum for each of the last steps, on one device.
+
+    They share one tensor. A small tensor that outlives its step splits a free block of the heap,
+    so that the next step's large gradients no longer fit there and take new memory.
+    """
+
+    def __init__(self, device: Any) -> None:
+        self._sums = torch.zeros(STEPS_KEPT, dtype=torch.float32, device=device)
+        self._steps: list[int | None] = [None] * STEPS_KEPT
+
+    def add(self, step: int, gradient: Any) -> None:
+        slot = step % STEPS_KEPT
+        if self._steps[slot] != step:
+            self._steps[slot] = step
+            self._sums[slot].zero_()
+        self._sums[slot].add_(gradient.detach().sum(dtype=torch.float32))
+
+    def is_bad(self, step: int) -> bool:
+        slot = step % STEPS_KEPT
+        return self._steps[slot] == step and not math.isfinite(self._sums[slot].item())
+
+
 class WeightCheck:
     """It holds no parameter or module alive."""
 
@@ -59,7 +81,7 @@ class WeightCheck:
         # The parameters that were not finite at the baseline, and whether each had a NaN.
         self._never_finite = WeakIdKeyDictionary()
         self._step = 0
-        self._gradient_sums: collections.deque[Any] = collections.deque(maxlen=MOST_GRADIENT_SUMS)
+        self._gradient_sums: dict[Any, _GradientSums] = {}
         self._gradient_hooks: list[Any] = []
         self._trace = ModuleTrace()
 
@@ -134,13 +156,15 @@ class WeightCheck:
             return
         gradient = gradients[0]
         if type(gradient) is torch.Tensor and not (gradient.is_sparse or _is_capturing(gradient)):
-            self._gradient_sums.append((self._step, gradient.detach().sum(dtype=torch.float32)))
+            if gradient.device not in self._gradient_sums:
+                self._gradient_sums[gradient.device] = _GradientSums(gradient.device)
+            self._gradient_sums[gradient.device].add(self._step, gradient)
 
     def begin_step(self, step: int) -> None:
         self._step = step
 
     def had_bad_gradient(self, step: int) -> bool:
-        return any(at == step and not math.isfinite(x.item()) for at, x in self._gradient_sums)
+        return any(sums.is_bad(step) for sums in self._gradient_sums.values())
 
     def read_sample(self, receive: Callable[[float], None]) -> None:
         pieces: list[Any] = []
