@@ -11,7 +11,6 @@ from protected import disturbed, waiting
 pytestmark = [needs_frameworks, long]
 SCRIPT = """
 import os, pathlib, signal, time, rollcall, torch
-from torch._dynamo.utils import counters
 model = torch.compile(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for step in rollcall.protect(model=model, optimizer=optimizer).steps(30):
@@ -24,6 +23,8 @@ for step in rollcall.protect(model=model, optimizer=optimizer).steps(30):
         while not os.path.exists("go"):
             time.sleep(0.02)
         os.kill(os.getpid(), signal.SIGKILL)
+# As a global during the loop, these counts would be restored with the rest of the state.
+from torch._dynamo.utils import counters
 print("graphs compiled anew:", counters["aot_autograd"]["autograd_cache_miss"])
 """
 
