@@ -41,8 +41,7 @@ void PlanRestart(v1::Incident& incident) {
   incident.set_remedy(
       "The job goes on from its safe step, and uses no restart for that. If it pauses at this line "
       "again, Rollcall waits there as long as the process group would. Wrap a wait that is meant "
-      "to "
-      "be long in rollcall.phase().");
+      "to be long in rollcall.phase().");
 }
 
 }  // namespace

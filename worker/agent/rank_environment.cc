@@ -1,13 +1,13 @@
 #include "worker/agent/rank_environment.h"
 
 #include <absl/strings/str_join.h>
-#include <absl/time/clock.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <future>
 #include <thread>
 
+#include "common/clock.h"
 #include "common/os/signals.h"
 #include "common/rpc/token.h"
 #include "common/spec/address.h"
@@ -147,7 +147,7 @@ Environment GenerationVariables(const v1::Assignment& assignment, const v1::Rost
   set({"ROLLCALL_SEED"}, assignment.seed());
   set({kRunVariable}, assignment.run());
   set({"ROLLCALL_RUN_STARTED"}, assignment.run_started());
-  set({"ROLLCALL_RANK_STARTED"}, absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch()));
+  set({"ROLLCALL_RANK_STARTED"}, UnixSeconds());
   if (roster.tasks().empty() || roster.tasks(0).ports_size() <= static_cast<int>(kSharedPorts))
     return variables;
 
