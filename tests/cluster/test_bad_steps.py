@@ -5,7 +5,7 @@ import re
 import pytest
 from frameworks import long, needs_frameworks, slow
 from harness import closing_message
-from protected import command, disturbed, results, undisturbed
+from protected import command, disturbed, restored_steps, results, undisturbed
 
 pytestmark = needs_frameworks
 # On three ranks, the bad sample is in rank 0's batch of this step.
@@ -39,8 +39,13 @@ def test_one_that_does_not_recur_costs_nothing_and_names_its_rank(lab, words, st
     assert f"counts against the host of worker:{rank}" in incident["summary"]
 
 
-def test_one_that_recurs_ends_the_job_with_the_last_good_step_saved(lab):
-    output = disturbed(lab, bad("always"), flags=["--checkpoint-dir", "saved"]).ends(1)
+# The fault strikes no rank, and only ends the snapshots. The last good step is then the second, or
+# the very first, that the new processes take.
+@pytest.mark.parametrize("safe_step", [BAD_STEP - 3, BAD_STEP - 2])
+def test_one_that_recurs_ends_the_job_with_the_last_good_step_saved(lab, safe_step):
+    faults = f"late-kill::{safe_step + 4}"
+    output = disturbed(lab, bad("always"), faults, flags=["--checkpoint-dir", "saved"]).ends(1)
+    assert restored_steps(output) == [safe_step]
     message = closing_message(output)
     assert f"Step {BAD_STEP} has left model.mask NaN" in message and "worker:0 (rank 0" in message
     assert "was model.first (Linear), from an input that was already so" in message

@@ -142,7 +142,7 @@ class Capture(Walk):
 
     def __init__(self, finder: Finder, thorough: bool, only_baseline: bool) -> None:
         super().__init__(finder)
-        self._thorough = thorough
+        self.thorough = thorough
         self.only_baseline, self.reaches_globals = only_baseline, not only_baseline
         self.nodes: dict[str, dict[str, Any]] = {}
         self.arrays: dict[str, Array] = {}
@@ -170,7 +170,7 @@ class Capture(Walk):
         value, known = visit.value, visit.known
         if not known.bulk:
             return False
-        if known.bulk.has_changed(value, self._thorough):
+        if known.bulk.has_changed(value, self.thorough):
             if type(value) is not list:
                 known.bulk, known.slots, known.is_rewritten = None, {}, True
                 return False
@@ -282,7 +282,7 @@ class Capture(Walk):
         known = visit.known
         if self.only_baseline and known.is_weight:
             return
-        if "whole" in node or writer.always or _array_has_changed(known, array, self._thorough):
+        if "whole" in node or writer.always or _array_has_changed(known, array, self.thorough):
             node["array"] = self._add_array(visit.name, array)
             if known.signature:
                 node["was"] = known.signature

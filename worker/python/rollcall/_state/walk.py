@@ -76,6 +76,8 @@ class Walk:
     only_baseline = False
     # A function or a class leads on to the globals of its module, if that is the program's.
     reaches_globals = True
+    # It is one of the rare walks that may cost more, in order to leave nothing in doubt.
+    thorough = False
 
     def __init__(self, finder: Finder) -> None:
         self.finder = finder

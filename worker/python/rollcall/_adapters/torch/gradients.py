@@ -61,11 +61,13 @@ class Gradients:
         """Whether an optimizer has stepped since the last backward pass."""
         return self._counter.backwards in self._stepped_at.values()
 
-    def used(self) -> set[int]:
+    def used(self, only_if_sure: bool) -> set[int]:
         """The ids of the parameters whose gradients will be cleared before they are needed."""
+        undecided = self._undecided if only_if_sure and not self.is_decided() else ()
         return {
             id(each)
             for optimizer, backwards in list(self._stepped_at.items())
             if backwards == self._counter.backwards and optimizer not in self._uncleared
+            if optimizer not in undecided
             for each in parameters_of(optimizer)
         }

@@ -165,8 +165,12 @@ class PyTorch:
     def inspect(self, capture: Capture, unreplicated: bool) -> Findings:
         found = findings.inspect(capture, unreplicated, self._weight_check.was_finite)
         self._copier.note(capture.arrays.values())
-        # The gradients of flat weights are not kept, so none may be waiting for a step.
-        is_kept = self._gradients.are_all_used() if flat.tensors else self._gradients.is_decided()
+        if flat.tensors:
+            # The gradients of flat weights are not kept, so none may be waiting for a step.
+            is_kept = self._gradients.are_all_used()
+        else:
+            # A thorough capture has kept the gradients that are in doubt.
+            is_kept = capture.thorough or self._gradients.is_decided()
         return found._replace(is_complete=found.is_complete and is_kept)
 
     def sums_of(self, arrays: Sequence[Array]) -> list[Array]:

@@ -192,7 +192,8 @@ class TensorProvider(Provider):
             dict(vars(value)) if type(value) in tensors.PLAIN or not placements_of(value) else {}
         )
         gradient = value.grad if value.is_leaf else None
-        if gradient is not None and id(value) in writer.walk.once(self._gradients.used):
+        walk = writer.walk
+        if gradient is not None and id(value) in walk.once(self._gradients.used, walk.thorough):
             gradient = None if gradient.is_sparse else USED
         slots.update(requires_grad=value.is_leaf and value.requires_grad, grad=gradient)
         if slots["requires_grad"]:
