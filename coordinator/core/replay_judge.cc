@@ -12,15 +12,25 @@ namespace {
 
 constexpr size_t kMostIncidents = Journal::kMaxIncidents;
 
-// "rank 1 had a loss of 0.25 at step 41, and of 0.5 when it took that step again".
-std::string DescribeLosses(const v1::ReplayReport& findings) {
-  // Nine digits tell any two single-precision numbers apart.
-  return fmt::format(
-      "rank {} had a loss of {:.9g} at step {}, and of {:.9g} when it took that step again",
-      findings.rank(), findings.first_pass(), findings.step(), findings.replayed());
+// JAX and TensorFlow show no loss, so their ranks report how far each step has moved the weights.
+bool ComparesUpdates(const Job& job) {
+  return absl::c_any_of(job.tasks, [](const Task& task) {
+    return absl::c_any_of(task.report->ranks(), [](const v1::RankReport& rank) {
+      return rank.observations().compares_updates();
+    });
+  });
 }
 
-std::string DescribeMissedState(const v1::ReplayReport& findings) {
+// "rank 1 had a loss of 0.25 at step 41, and of 0.5 when it took that step again".
+std::string DescribeLosses(const Job& job, const v1::ReplayReport& findings) {
+  // Nine digits tell any two single-precision numbers apart.
+  return fmt::format(
+      "rank {} had {} of {:.9g} at step {}, and of {:.9g} when it took that step again",
+      findings.rank(), ComparesUpdates(job) ? "an update" : "a loss", findings.first_pass(),
+      findings.step(), findings.replayed());
+}
+
+std::string DescribeMissedState(const Job& job, const v1::ReplayReport& findings) {
   const std::string afresh = findings.afresh().empty()
                                  ? "Nothing is known to have started afresh on that rank"
                                  : fmt::format("On that rank these started afresh: {}",
@@ -28,7 +38,7 @@ std::string DescribeMissedState(const v1::ReplayReport& findings) {
   return fmt::format(
       "some of the program's state was not restored: {}. Two replays agree with each other, so "
       "chance is not the cause. {}.",
-      DescribeLosses(findings), afresh);
+      DescribeLosses(job, findings), afresh);
 }
 
 }  // namespace
@@ -96,15 +106,16 @@ void ReplayJudge::Announce(const v1::ReplayReport& findings) {
   switch (findings.result()) {
     case v1::Incident::REPLAY_SAME:
       return Say(findings.result(),
-                 "The steps that were taken again gave the same losses, bit for bit.");
+                 fmt::format("The steps that were taken again gave the same {}, bit for bit.",
+                             ComparesUpdates(job_) ? "updates" : "losses"));
     case v1::Incident::REPLAY_CLOSE:
       return Say(findings.result(),
                  fmt::format("The replay began within a thousandth of the first pass, and is not "
                              "the same bit for bit: {}.",
-                             DescribeLosses(findings)));
+                             DescribeLosses(job_, findings)));
     case v1::Incident::REPLAY_DIFFERS:
       return Say(findings.result(), fmt::format("The replay differs from the first pass: {}.",
-                                                DescribeLosses(findings)));
+                                                DescribeLosses(job_, findings)));
     default:
       if (record_.incidents().empty()) return;
       Say(v1::Incident::REPLAY_UNCHECKED,
@@ -128,12 +139,12 @@ std::string ReplayJudge::WhyUnchecked() const {
 
 ReplayJudge::Decision ReplayJudge::Judge(const v1::ReplayReport& findings) {
   const bool differs = findings.result() == v1::Incident::REPLAY_DIFFERS;
-  const std::string losses = differs ? ": " + DescribeLosses(findings) : "";
+  const std::string losses = differs ? ": " + DescribeLosses(job_, findings) : "";
   // A loss can come after its agent has stopped waiting, and a later step may be safe by then.
   const std::optional<v1::Snapshot>& safe = job_.snapshots.safe;
   const bool too_late = safe && safe->id().step() > Plan().restore().id().step();
   if (findings.replays() == v1::ReplayReport::AGREE) {
-    const std::string missed = DescribeMissedState(findings);
+    const std::string missed = DescribeMissedState(job_, findings);
     if (!job_.options.allow_inexact) {
       Say(v1::Incident::REPLAY_DIFFERS, "The job was ended, because " + missed);
       return {Decision::Kind::kEndJob,

@@ -47,10 +47,13 @@ def undisturbed(lab, program, ranks=3, env=None, prepare=lambda folder: None, na
         LOCAL_WORLD_SIZE="1",
         TORCHELASTIC_RUN_ID="calm",
     )
-    processes = [
-        calm.spawn(*program, env={"RANK": str(rank), "GROUP_RANK": str(rank), **(env or {})})
-        for rank in range(ranks)
-    ]
+    cluster = {"worker": [f"127.0.0.1:{lab.free_port()}" for _ in range(ranks)]}
+
+    def place(rank):
+        config = {"cluster": cluster, "task": {"type": "worker", "index": rank}}
+        return {"RANK": str(rank), "GROUP_RANK": str(rank), "TF_CONFIG": json.dumps(config)}
+
+    processes = [calm.spawn(*program, env={**place(x), **(env or {})}) for x in range(ranks)]
 
     def wait():
         for process in processes:
@@ -65,6 +68,10 @@ def disturbed(lab, program, faults="", workers=3, flags=(), env=None):
     flags = ["--state-dir", "state", *flags]
     env = {**ENVIRONMENT, "FAULTS": faults, **(env or {})}
     return lab.run(workers, *program, flags=flags, env=env)
+
+
+def incidents(lab):
+    return lab.status("--state-dir", "state")["incidents"]
 
 
 def restored_steps(output):
@@ -84,14 +91,14 @@ def assert_exact(lab, program, faults, workers=3, ranks=3, flags=(), prepare=lam
     return output
 
 
-def assert_exact_through_every_fault(lab, program, prepare=lambda folder: None):
+def assert_exact_through_every_fault(lab, program, prepare=lambda folder: None, flags=()):
     """A killed rank, a lost task, and a stop with a new launch. Leaves its checkpoints in kept/."""
     expected = undisturbed(lab, program, prepare=prepare)()
     prepare(lab.path)
     faults = "late-kill:1:7,wait-when-safe:all:11,wait-for-stop:all:16"
     lab.env.update(ENVIRONMENT, FAULTS=faults)
     lab.write_spec(3)
-    coordinator, flags = lab.start("coordinator"), ["--checkpoint-dir", "kept"]
+    coordinator, flags = lab.start("coordinator"), [*flags, "--checkpoint-dir", "kept"]
     agents = [lab.worker(index, *program, flags=flags) for index in range(3)]
 
     def wait_for_ranks(generation, safe_step):
@@ -161,5 +168,18 @@ def assert_exported(lab, folder="saved", step=40):
 import torch, safetensors.torch
 ours, theirs = safetensors.torch.load_file("out.st"), torch.load("final.pt")
 assert ours.keys() == theirs.keys() and all(ours[x].equal(theirs[x]) for x in ours)
+"""
+    lab.spawn(PYTHON, "-c", check).ends()
+
+
+def assert_export_matches(lab, module, prefix=""):
+    """The export has the weights in final-0.npz: by their names, or in Keras's order."""
+    lab.call("checkpoint", "export", "saved", "out.st", "--module", module)
+    check = f"""
+import ml_dtypes, numpy, safetensors.numpy
+ours, theirs = safetensors.numpy.load_file("out.st"), numpy.load("final-0.npz")
+names = sorted(ours) if "arr_0" in theirs else [{prefix!r} + name for name in theirs]
+assert len(names) == len(theirs) > 0, (names, list(theirs))
+assert all(numpy.array_equal(ours[x].astype("f4"), theirs[y]) for x, y in zip(names, theirs))
 """
     lab.spawn(PYTHON, "-c", check).ends()

@@ -5,7 +5,7 @@ import re
 import pytest
 from frameworks import long, needs_frameworks, slow
 from harness import closing_message
-from protected import command, disturbed, restored_steps, results, undisturbed
+from protected import command, disturbed, incidents, restored_steps, results, undisturbed
 
 pytestmark = needs_frameworks
 # On three ranks, the bad sample is in rank 0's batch of this step.
@@ -14,10 +14,6 @@ BAD_STEP = 21
 
 def bad(*words):
     return command("bad_steps", *words)
-
-
-def incidents(lab):
-    return lab.status("--state-dir", "state")["incidents"]
 
 
 @pytest.mark.parametrize(

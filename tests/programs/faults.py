@@ -12,8 +12,6 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-
 RANK = os.environ.get("RANK", "0")
 GENERATION = int(os.environ.get("ROLLCALL_GENERATION", "0"))
 FAULTS = os.environ.get("FAULTS", "").split(",")
@@ -80,10 +78,14 @@ def after_step(step):
 
 
 def add_unreadable_weight(model):
+    import torch
+
     model.register_buffer("packed", torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8))
 
 
 def digest(tensors):
+    import torch
+
     found = hashlib.sha256()
     for tensor in tensors:
         data = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
@@ -108,3 +110,11 @@ def report(model, **more):
     weights = digest(model.state_dict().values())
     leave_values({x: getattr(each, "_local_tensor", each) for x, each in model.named_parameters()})
     Path(f"result-{RANK}.json").write_text(json.dumps({"weights": weights, **more}))
+
+
+def report_arrays(arrays, **more):
+    """The same for anything that NumPy can read."""
+    import numpy
+
+    found = hashlib.sha256(b"".join(numpy.asarray(each).tobytes() for each in arrays))
+    Path(f"result-{RANK}.json").write_text(json.dumps({"weights": found.hexdigest(), **more}))

@@ -30,6 +30,7 @@
 #include "worker/agent/run_record.h"
 #include "worker/agent/standby.h"
 #include "worker/agent/warm_spare.h"
+#include "worker/link/contact.h"
 #include "worker/snapshot/service.h"
 
 namespace rollcall::agent {
@@ -155,6 +156,7 @@ class Agent {
     Environment variables = VersionVariables(version);
     variables[kHashSeedVariable] = HashSeedFor(seed, environment_);
     variables[kKeptSourcesVariable] = kept_sources_.ok() ? kept_sources_->Path() : "";
+    variables[kCompiledCodeVariable] = compiled_code_.ok() ? PathOf(*compiled_code_) : "";
     standbys_.Require(variables);
     warm_spare_.Require(variables);
     return variables;
@@ -294,6 +296,7 @@ class Agent {
   absl::StatusOr<KeptSources> kept_sources_ = KeptSources::Create();
   // The ProgramVersion.first_generation that they are of.
   uint32_t version_ = 0;
+  absl::StatusOr<Fd> compiled_code_ = MakeMemoryFile("rollcall-compiled");
   snapshot::Service snapshots_;
   Core core_;
   std::unique_ptr<Connection> connection_;

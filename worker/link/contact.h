@@ -19,6 +19,8 @@ inline constexpr const char* kStandbyVariable = "ROLLCALL_STANDBY";
 
 // The agent's flags of these names, for ranks that choose their own checkpoint.
 inline constexpr const char* kCheckpointDirVariable = "ROLLCALL_RANK_CHECKPOINT_DIR";
+// The path of memory that the agent owns and never reads. JAX ranks keep their compiled code in it.
+inline constexpr const char* kCompiledCodeVariable = "ROLLCALL_COMPILED_CODE";
 inline constexpr const char* kResumeFromVariable = "ROLLCALL_RESUME_FROM";
 inline constexpr const char* kCheckpointKeepVariable = "ROLLCALL_CHECKPOINT_KEEP";
 // The numbers `run` and `scheduler_key` of a checkpoint::Folder.

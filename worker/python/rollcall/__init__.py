@@ -35,11 +35,11 @@ def protect(*, ignore: Iterable[object] = (), **objects: object) -> Run:
         )
     if not ranks.current:
         return Run()
-    from rollcall._adapters.torch import protect as pytorch
+    from rollcall._adapters import choice
     from rollcall._snapshot import run
 
-    framework = pytorch.framework_of(ranks.current)
-    return run.protect(ranks.current, framework, pytorch.find_obstacle(), objects, ignore)
+    framework, obstacle = choice.choose(ranks.current, objects.values())
+    return run.protect(ranks.current, framework, obstacle, objects, ignore)
 
 
 def step(loss: SupportsFloat | None = None, samples: int = 0, number: int | None = None) -> None:

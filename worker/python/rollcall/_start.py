@@ -41,6 +41,8 @@ def _hook(rank: Rank, name: str, module: ModuleType) -> None:
         rank.greet()
     tables = [_adapters.WATCH, *[_adapters.PROTECT] * auto_protect.is_asked_for()]
     try:
+        if name in _adapters.PREPARE and auto_protect.is_expected():
+            tables.append(_adapters.PREPARE)
         if name in _adapters.SEED and seeds.VARIABLE in os.environ:
             _adapters.load(_adapters.SEED[name])(module)
         for entry in (table[name] for table in tables if name in table):

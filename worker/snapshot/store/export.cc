@@ -41,7 +41,7 @@ absl::StatusOr<std::string> ChooseModule(const json& modules, const std::string&
   if (wanted.empty() && modules.contains("model")) return "model";
   std::vector<std::string> names;
   for (const auto& entry : modules.items()) names.push_back(entry.key());
-  if (names.empty()) return BadInput("the job protected no torch.nn.Module");
+  if (names.empty()) return BadInput("the job protected no model");
   return BadInput("give --module with one of the modules that the job protected: {}",
                   ListInWords(names));
 }

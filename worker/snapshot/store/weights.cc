@@ -55,12 +55,30 @@ std::string_view PartFile::Bytes(const std::string& tensor) const {
 }
 
 void Weight::AddShard(const json& place, const PartFile& file) {
-  const bool seen = !type_.empty();
-  const bool is_flat = place.contains("flat");
-  if (seen && !place.contains("offset") && !is_flat) return;
+  const bool is_piece =
+      place.contains("offset") || place.contains("offsets") || place.contains("flat");
+  if (!type_.empty() && !is_piece) return;
   const std::string tensor = place.at("tensor");
   Shard shard{file.Bytes(tensor), file.Entry(tensor).at("shape")};
-  Shape offset = place.value("offset", Shape(shard.shape.size()));
+  if (!place.contains("offsets"))
+    return AddPiece(place, file, shard, place.value("offset", Shape(shard.shape.size())));
+  // The shards of a process that has several devices are stacked along a first dimension.
+  const std::vector<Shape> offsets = place.at("offsets");
+  uint64_t count = 1;
+  if (shard.shape.size() > place.at("shape").size()) {
+    count = shard.shape.front();
+    shard.shape.erase(shard.shape.begin());
+  }
+  Require(count > 0 && offsets.size() <= count, tensor + " has fewer shards than its index lists");
+  const size_t size = shard.bytes.size() / count;
+  for (size_t i = 0; i < offsets.size(); ++i)
+    AddPiece(place, file, {shard.bytes.substr(i * size, size), shard.shape}, offsets[i]);
+}
+
+void Weight::AddPiece(const json& place, const PartFile& file, Shard shard, Shape offset) {
+  const bool seen = !type_.empty();
+  const bool is_flat = place.contains("flat");
+  const std::string tensor = place.at("tensor");
   const std::string type = file.Entry(tensor).at("dtype");
   const Shape shape = place.value("shape", shard.shape);
   const Shape extent = is_flat ? Shape{Elements(shape)} : shape;

@@ -51,6 +51,7 @@ class Weight {
     Shape shape;
   };
 
+  void AddPiece(const nlohmann::json& place, const PartFile& file, Shard shard, Shape offset);
   bool IsCutIntoRuns() const;
   void Paste(const Shape& offset, const Shard& shard, std::string& whole) const;
 

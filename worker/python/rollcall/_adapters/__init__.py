@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from rollcall._snapshot.session import Session
     from rollcall._state.catalog import Catalog
 
 # Those that a rank tells its agent of.
@@ -26,10 +27,10 @@ WATCH = {
     "torch": "torch.watch:hook",
     FIRST_FSDP: "torch.watch:hook_fsdp",
     "deepspeed.runtime.engine": "deepspeed.watch:hook",
-    "jax": "jax:hook",
-    "jax.experimental.multihost_utils": "jax:hook_collectives",
+    "jax": "jax.watch:hook",
+    "jax.experimental.multihost_utils": "jax.watch:hook_collectives",
     "accelerate.state": "accelerate:hook",
-    "tensorflow": "tensorflow:hook",
+    "tensorflow": "tensorflow.watch:hook",
     "keras": "keras.watch:hook",
     "tf_keras": "keras.watch:hook",
     "transformers.trainer": "transformers.watch:hook",
@@ -49,7 +50,11 @@ PROTECT = {
     "transformers.trainer": "transformers.protect:hook",
     "lightning.pytorch": "lightning.protect:hook",
     "pytorch_lightning": "lightning.protect:hook",
+    "keras": "keras.protect:hook",
+    "tf_keras": "keras.protect:hook",
 }
+# The same, in a program that is protected or looks as if it will be. These prepare its set-up.
+PREPARE = {"jax": "jax.protect:prepare", "tensorflow": "tensorflow.protect:prepare"}
 # The same in a rank's children too, with only the module.
 WATCH_CHILDREN = {"torch.distributed.distributed_c10d": "torch.own_ranks:hook"}
 # The same with only the module, in any process under `rollcall wrap`.
@@ -74,6 +79,15 @@ PROVIDERS = {
     FIRST_FSDP: "torch.fsdp1:add_providers",
     "deepspeed.runtime.engine": "deepspeed.protect:add_providers",
 }
+# The same with the session itself, if it is not one of PyTorch.
+COMPILED_PROVIDERS = {
+    "jax": "jax.protect:add_providers",
+    "flax.nnx.tracers": "jax.protect:add_flax_providers",
+    "grain": "jax.protect:add_grain_providers",
+    "tensorflow": "tensorflow.protect:add_providers",
+    "keras": "keras.providers:add_providers",
+    "tf_keras": "keras.providers:add_providers",
+}
 
 # What a standby imports beside a framework, because the first step would. None touches a GPU.
 FIRST_STEP_IMPORTS = {
@@ -83,7 +97,8 @@ FIRST_STEP_IMPORTS = {
 # Libraries that are slow to import, and whose import touches no GPU and starts nothing.
 SLOW_IMPORTS = (
     *("lightning", "pytorch_lightning", "torchmetrics", "torchvision", "torchaudio"),
-    *("numpy", "scipy", "pandas", "sklearn", "einops", "flax", "optax"),
+    *("numpy", "scipy", "pandas", "sklearn", "einops"),
+    *("flax", "optax", "orbax", "grain", "keras", "tf_keras"),
 )
 HUGGING_FACE = ("transformers", "accelerate", "datasets", "peft", "diffusers", "trl", "timm")
 # A standby imports those modules of these packages that a cold rank has imported.
@@ -124,7 +139,15 @@ def holds_gpu_memory() -> bool:
 
 def add_providers(catalog: Catalog, only: str = "") -> None:
     """Adds those of the libraries that the program has imported so far."""
-    for name, entry in PROVIDERS.items():
-        if sys.modules.get(name) and name not in catalog.libraries and only in ("", name):
+    _add_from({x: entry for x, entry in PROVIDERS.items() if only in ("", x)}, catalog, catalog)
+
+
+def add_compiled_providers(session: Session) -> None:
+    _add_from(COMPILED_PROVIDERS, session.catalog, session)
+
+
+def _add_from(table: dict[str, str], catalog: Catalog, argument: object) -> None:
+    for name, entry in table.items():
+        if sys.modules.get(name) and name not in catalog.libraries:
             catalog.libraries.add(name)
-            load(entry)(catalog, sys.modules[name])
+            load(entry)(argument, sys.modules[name])

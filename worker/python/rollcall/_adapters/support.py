@@ -25,6 +25,9 @@ CHECKS: dict[str, Callable[[Any], str]] = {
     "deepspeed": lambda x: _adapters.load("deepspeed.protect:find_obstacle")(x),
     "lightning.pytorch": lambda x: _adapters.load("lightning.protect:find_obstacle")(x),
     "pytorch_lightning": lambda x: _adapters.load("lightning.protect:find_obstacle")(x),
+    "jax": lambda x: _adapters.load("jax.protect:find_obstacle")(x),
+    "tensorflow": lambda x: _adapters.load("tensorflow.protect:find_obstacle")(x),
+    "keras": lambda x: _adapters.load("keras.protect:find_obstacle")(x),
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,13 +12,9 @@ if TYPE_CHECKING:
 
 VARIABLE = "ROLLCALL_PROTECT_FRAMEWORKS"
 OWN_LOOP = (
-    "--protect found no Hugging Face or Lightning Trainer at work. In a loop of your own, add "
-    "run = rollcall.protect(model=model, optimizer=optimizer), and iterate over run.steps(n) or "
-    "run.batches(loader)"
-)
-NOT_PYTORCH = (
-    "only PyTorch can be. Leave out --protect and --checkpoint-dir, resume from a checkpoint of "
-    "your own, and give --max-restarts"
+    "--protect found no Keras fit, and no Hugging Face or Lightning Trainer, at work. In a loop of "
+    "your own, add run = rollcall.protect(model=model, optimizer=optimizer), and iterate over "
+    "run.steps(n) or run.batches(loader)"
 )
 # A program may take a few steps to warm up.
 MOST_STEPS_BEFORE_LOOP = 10
@@ -48,36 +45,39 @@ def refuse(rank: Rank, why: str) -> None:
 def _check_step(rank: Rank) -> None:
     if rank.protection_decided:
         return
-    from rollcall import _adapters
-
-    if "torch" not in rank.frameworks:
-        refuse(rank, NOT_PYTORCH)
-    has_trainer = any(name in sys.modules for name in _adapters.PROTECT)
     if _may_call_protect():
         rank.protection_decided = True
-    elif not has_trainer or rank.steps_taken >= MOST_STEPS_BEFORE_LOOP:
+    elif not _has_trainer() or rank.steps_taken >= MOST_STEPS_BEFORE_LOOP:
         refuse(rank, OWN_LOOP)
     rank.observe(unprotected=OWN_LOOP)
 
 
 def _may_call_protect() -> bool:
     """Whether the program's code that is running names it anywhere."""
+    import traceback
+
     from rollcall._state.liveness import nested_code
-    from rollcall._state.scopes import stack
     from rollcall._watch.stacks import is_own
 
-    running = [frame.f_code for frame in stack() if is_own(frame.f_code.co_filename)]
+    frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+    running = [frame.f_code for frame, _ in frames if is_own(frame.f_code.co_filename)]
     return any("protect" in code.co_names for x in running for code in (x, *nested_code(x)))
 
 
+def _has_trainer() -> bool:
+    from rollcall import _adapters
+
+    return any(name in sys.modules for name in _adapters.PROTECT)
+
+
 def _check_groups(rank: Rank) -> None:
-    """Unedited JAX shows no steps."""
+    """A loop of JAX or TensorFlow shows no steps, and so would train on unnoticed."""
     others = any(formed() for name, formed in list(rank.groups.items()) if name != "torch")
-    if others and not rank.protection_decided:
-        refuse(rank, NOT_PYTORCH)
+    if others and not (rank.protection_decided or _has_trainer() or _may_call_protect()):
+        refuse(rank, OWN_LOOP)
 
 
 def _check_exit(rank: Rank) -> None:
     """This may be a script that only prepares the data, so the job is judged when it ends."""
-    if "torch" not in rank.frameworks:
-        rank.observe(unprotected=NOT_PYTORCH)
+    if "torch" not in rank.frameworks and not rank.protection_decided:
+        rank.observe(unprotected=OWN_LOOP)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable, Protocol, Sequence
 
 from rollcall._link.agent import sendable
 from rollcall._snapshot.client import Client
@@ -18,11 +18,24 @@ from rollcall._snapshot.framework import Framework
 from rollcall._snapshot.losses import LossLog
 from rollcall._watch.rank import START_UP_SECONDS, Rank
 
-if TYPE_CHECKING:
-    from rollcall._snapshot.cursor import Cursor
-
 LOOK_FOR_SIGNAL_SECONDS = 0.05
 MOST_SAMPLES_NAMED = 64
+
+
+class Batches(Protocol):
+    """A pass over the training data."""
+
+    is_open: bool
+
+    def indices_of(self, number: int) -> list[Any]:
+        """Those of that batch's samples. Empty if they are not known."""
+
+
+def spread(items: Sequence[Any], count: int) -> Sequence[Any]:
+    """Chooses so many for a sample: evenly, with the first and the last."""
+    if len(items) <= count:
+        return items
+    return [items[index * (len(items) - 1) // (count - 1)] for index in range(count)]
 
 
 class BadSteps:
@@ -40,7 +53,7 @@ class BadSteps:
         self._bad_losses: set[int] = set()
         self._bad_samples: set[int] = set()
         # For the step under way: the batches that it has fetched, and what ends its hooks.
-        self._batches: list[tuple[Cursor, int]] = []
+        self._batches: list[tuple[Batches, int]] = []
         self._hooks = contextlib.ExitStack()
         rank.after_step.append(lambda: self.after_step(self._step + 1))
         framework.counter.expect_loss.append(self._expect_loss)
@@ -106,7 +119,7 @@ class BadSteps:
     def _expect_loss(self) -> Callable[[float], None] | None:
         return self._noting_in(self._bad_losses, self._step + 1) if self._is_active else None
 
-    def note_batch(self, cursor: Cursor | None, number: int) -> None:
+    def note_batch(self, cursor: Batches | None, number: int) -> None:
         """The step under way has fetched a batch through a caller of `batches_to_drop`."""
         if cursor and self.is_tracing:
             self._batches.append((cursor, number))
@@ -161,7 +174,7 @@ class BadSteps:
         rank.end_phase()
 
 
-def _describe_samples(batches: list[tuple[Cursor, int]]) -> str:
+def _describe_samples(batches: list[tuple[Batches, int]]) -> str:
     indices = [index for cursor, number in batches for index in cursor.indices_of(number)]
     text = ", ".join(map(str, indices[:MOST_SAMPLES_NAMED]))
     more = len(indices) - MOST_SAMPLES_NAMED

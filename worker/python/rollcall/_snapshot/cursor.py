@@ -73,6 +73,8 @@ class Cursor:
         self._passes: dict[int, LoaderPass] = {}
         self._failure: Exception | None = None
         self._replay: tuple[list[Any], int] | None = None
+        # The pass's iterator, if it can tell its position and go to one.
+        self._seekable: object = None
 
     @property
     def can_skip(self) -> bool:
@@ -122,14 +124,21 @@ class Cursor:
         """`make` gives the iterator, whose first batch is number `count`."""
         self.count, self._passes = count, {}
         self._start = {} if self._is_sequence else get_states(self.generators())
+        return self._make(make)
+
+    def _make(self, make: Callable[[], Result]) -> Result:
         with self._as_current():
-            return make()
+            iterator = make()
+        catalog = self.session.catalog
+        is_seekable = catalog.handler_of(type(iterator)) is catalog.seekable_iterators
+        self._seekable = iterator if is_seekable else None
+        return iterator
 
     def fetch(self, get: Callable[[], Result]) -> Result:
         """`get` gives the next batch."""
         number = self.count
         self.count += 1
-        if self._is_sequence:
+        if self._is_sequence or self._seekable is not None:
             return get()
         with self._as_current():
             if self._look_ahead is False:
@@ -154,7 +163,9 @@ class Cursor:
             raise copy.copy(self._failure)
         count = self.count - unused
         passes = [each.save(self._skipped_for(count)) for each in self._passes.values()]
+        seekables, can_tell = self.session.catalog.seekable_iterators, self._seekable is not None
         return {
+            "position": seekables.tell(self._seekable) if can_tell and not unused else None,
             "count": count,
             "data": self._data,
             "start": self._start,
@@ -170,14 +181,16 @@ class Cursor:
         self._start, self._passes = saved["start"], {}
         self._replay = (saved["passes"], self._skipped_for(count))
         self.put_generators(self._start)
-        with self._as_current():
-            return make()
+        return self._make(make)
 
     def catch_up(self, saved: dict[str, Any], count: int, get: Callable[[], object]) -> None:
         """Goes on until the next batch is number `count`, from 0. `get` gives the next batch."""
         self.session.finder.has_replayed = True
         _, skipped = self._replay = self._replay or (saved["passes"], 0)
         self._draws.load(saved["draws"])
+        if saved.get("position") and count == saved["count"] and not self.session.resized:
+            self.session.catalog.seekable_iterators.seek(self._seekable, saved["position"])
+            self.count = count
         with self._as_current():
             if skipped:
                 # A loader that reads ahead begins its pass at its first fetch, and may draw then.

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from rollcall._state.known import Known
     from rollcall._state.walk import Visit
 
+# A smaller array is copied as fast as it is compared.
+LEAST_FROZEN_BYTES = 64 << 10
+
 
 class Counter(Protocol):
     """Counts what this process has done."""
@@ -128,6 +131,8 @@ class PendingCopy(Protocol):
 class Framework(Protocol):
     counter: Counter
     weight_check: WeightCheck
+    # A step may give new arrays in new containers, and leave the old ones as they were.
+    replaces_arrays: bool
 
     def __hash__(self) -> int: ...
 

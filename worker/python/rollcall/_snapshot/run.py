@@ -135,7 +135,11 @@ class SizedProvider(Provider):
 class ProtectedRun(Run):
     def __init__(self, session: Session, objects: dict[str, object]) -> None:
         super().__init__()
-        handles = self._handles = Handles(session, Given(session.catalog, objects), self)
+        given = Given(session.catalog, objects)
+        if session.framework.replaces_arrays:
+            given.follow_variables(objects)
+        session.given = given.roots
+        handles = self._handles = Handles(session, given, self)
         session.catalog.add(LoopIterator, LoopProvider(handles))
         session.catalog.add(Sized, SizedProvider())
         rank = session.rank

@@ -65,6 +65,8 @@ class Session:
         self.stored: Stored | None = None
         self.position: dict[str, Any] | None = None
         self.resized = False
+        # Gives the objects that the program has named, or a trainer's model.
+        self.given: GetRoots = list
         self._process, self._client = process, process.client
         self._offset = process.furthest_step
         self._old_world_size = int(os.environ["WORLD_SIZE"])
@@ -329,15 +331,24 @@ class Session:
         self.rank.start_up.restore_seconds += time.monotonic() - began
 
     def resume(
-        self, roots: GetRoots, step: int, replay: Callable[[], object] = lambda: None
+        self,
+        roots: GetRoots,
+        step: int,
+        replay: Callable[[], object] = lambda: None,
+        replays_last: bool = False,
     ) -> None:
-        """Every rank calls it where the snapshot was taken. `replay` brings the data there."""
+        """Every rank calls it where the snapshot was taken. `replay` brings the data there.
+
+        That comes before the restore, unless it starts threads that the restore would disturb.
+        """
         assert self.stored
         self._trail.end_watch()
         generators = self.catalog.generators_of_process()
         own_draws = get_states(generators) if self._settings.has_new_seed else {}
         with self._restoring():
-            self.stored.restore_state(self.finder, roots(), replay)
+            self.stored.restore_state(self.finder, roots(), bool if replays_last else replay)
+            if replays_last:
+                replay()
         self._settings.put_back()
         trackers.runs.begin_training(self.stored.trackers())
         put_states(generators, own_draws)
@@ -347,8 +358,9 @@ class Session:
 
     def after_step(self, step: int) -> None:
         self._process.furthest_step = self._offset + step
-        self._process.losses.after_step(self._offset + step)
+        # Where no loss can be seen, the check of the weights gives a number in its place.
         self.bad_steps.after_step(self._offset + step)
+        self._process.losses.after_step(self._offset + step)
 
     def at_boundary(
         self,

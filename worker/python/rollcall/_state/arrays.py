@@ -10,6 +10,22 @@ from typing import Any, Callable, Sequence
 SAMPLED_ELEMENTS = 8192
 MOST_UNSAMPLED_BYTES = 4 << 20
 MOST_SHA_BYTES = 1 << 18
+# The names that safetensors has for the types, by those that the frameworks and NumPy share.
+STORED_TYPES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "complex64": "C64",
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 class Array:

@@ -8,13 +8,14 @@ import functools
 import io
 import queue
 import random
+import sys
 import threading
 import types
 from typing import TYPE_CHECKING, Any, Callable, Union
 
 from rollcall._state import containers, functions, generators, instances, scopes, values
-from rollcall._state.errors import CannotKeep
-from rollcall._state.provider import COVERED, DATA, Opaque, Provider, Writer, native_base
+from rollcall._state.iterators import IteratorProvider, SeekableIteratorProvider
+from rollcall._state.provider import Opaque, Provider, native_base
 from rollcall._state.values import ValueKind
 
 if TYPE_CHECKING:
@@ -27,23 +28,6 @@ MACHINERY = (
 )
 
 
-class IteratorProvider(Provider):
-    """For an iterator whose position cannot be read, such as a generator.
-
-    The walk has one of the baseline followed, by an iterator that counts. This sees the others.
-    """
-
-    def capture(self, value: Any, writer: Writer) -> None:
-        writer.opaque = writer.harmless = True
-        is_needed = not writer.context & (DATA | COVERED) and not writer.walk.runs_the_loop(value)
-        if is_needed and writer.is_made:
-            raise CannotKeep(
-                f"the loop has made {writer.name}, an iterator whose position cannot be read "
-                f"({type(value).__name__}). Use iter(run.batches(...)), or name it in ignore="
-            )
-        writer.afresh = "its position cannot be read" if is_needed else ""
-
-
 class Catalog:
     """Starts out with Python's own types. An adapter adds its framework's."""
 
@@ -51,10 +35,13 @@ class Catalog:
         self.scopes = scopes.Scopes()
         self.long_tuples = containers.LongTupleProvider()
         self.iterators = IteratorProvider()
+        self.seekable_iterators = SeekableIteratorProvider()
         self.classes = functions.ClassProvider(self.scopes)
         self.functions = functions.FunctionProvider(self.scopes, self.is_machinery)
         # Each gives some of the process's own generators.
         self.process_generators: list[Callable[[], generators.Generators]] = [generators.of_python]
+        # State that belongs to the process, by name. Any walk of the whole program reaches it.
+        self.process_state: dict[str, object] = {}
         # Whether one of a framework's iterators is known to have given its last item.
         self.is_exhausted: Callable[[object], bool] = lambda _: False
         self._machinery = tuple(f"{name}." for name in MACHINERY)
@@ -98,6 +85,9 @@ class Catalog:
     def is_machinery(self, module: object) -> bool:
         return f"{module}.".startswith(self._machinery)
 
+    def is_programs_class(self, kind: type) -> bool:
+        return self.scopes.is_programs(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
+
     def generators_of_process(self) -> generators.Generators:
         return {name: each for find in self.process_generators for name, each in find().items()}
 
@@ -123,6 +113,8 @@ class Catalog:
                 return handler
         if issubclass(kind, io.IOBase):
             return instances.File()
+        if all(hasattr(kind, name) for name in ("__next__", "get_state", "set_state")):
+            return self.seekable_iterators
         if self.is_machinery(kind.__module__):
             return Opaque(harmless=True)
         if native_base(kind) in (object, types.SimpleNamespace) and _is_written_in_python(kind):

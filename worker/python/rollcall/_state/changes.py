@@ -143,7 +143,8 @@ class Capture(Walk):
     def __init__(self, finder: Finder, thorough: bool, only_baseline: bool) -> None:
         super().__init__(finder)
         self.thorough = thorough
-        self.only_baseline, self.reaches_globals = only_baseline, not only_baseline
+        self.only_baseline = only_baseline
+        self.reaches_globals = self.reaches_globals and not only_baseline
         self.nodes: dict[str, dict[str, Any]] = {}
         self.arrays: dict[str, Array] = {}
         # Why something starts afresh, and how many bytes are kept, each by name.

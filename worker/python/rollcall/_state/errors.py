@@ -7,3 +7,10 @@ class CannotKeep(Exception):
 
 class SnapshotMismatch(Exception):
     """The snapshot is not of this program."""
+
+
+class Missing(Exception):
+    """A value could not be kept, or refers to an object that this process does not have.
+
+    It never leaves a restore. The place that held the value keeps what it has.
+    """

@@ -15,6 +15,7 @@ from rollcall._state.generators import Generators, get_states
 from rollcall._state.known import KnownObjects
 from rollcall._state.record import GENERATORS, Record
 from rollcall._state.restore import Restore
+from rollcall._state.values import REF
 from rollcall._state.walk import Root, Visit
 
 # Groups of roots. What several groups reach is named by the first.
@@ -22,9 +23,17 @@ Roots = Sequence[Sequence[Root]]
 
 
 class Finder:
-    def __init__(self, catalog: Catalog, ignored: Iterable[object] = ()) -> None:
-        """`ignored` has objects, and names of variables or attributes, to keep out of."""
-        self.catalog = catalog
+    def __init__(
+        self, catalog: Catalog, ignored: Iterable[object] = (), reaches_globals: bool = True
+    ) -> None:
+        """`ignored` has objects, and names of variables or attributes, to keep out of.
+
+        With `reaches_globals`, a function or a class of the program's leads on to the globals of
+        its module, and the catalog's process state is walked too.
+        """
+        self.catalog, self.reaches_globals = catalog, reaches_globals
+        # Objects of the baseline that another finder records. They are referred to and not entered.
+        self.recorded_elsewhere: list[object] = []
         self.known = KnownObjects()
         self.ignored_names = tuple(each for each in ignored if type(each) is str)
         self._ignored = [_refer_to(each) for each in ignored if type(each) is not str]
@@ -103,6 +112,11 @@ class Finder:
 
     def ignored_ids(self) -> list[int]:
         return [id(value) for get in self._ignored if (value := get()) is not None]
+
+    def passed_over(self) -> dict[int, object]:
+        """The encodings of the objects that are recorded elsewhere, by their addresses."""
+        found = ((each, self.known.find(each)) for each in self.recorded_elsewhere)
+        return {id(each): (REF, known.key) for each, known in found if known}
 
     def is_ignored(self, name: object) -> bool:
         return any(f".{name}".endswith(f".{each}") for each in self.ignored_names)

@@ -34,7 +34,6 @@ def find_generators(
     catalog: Catalog, roots: dict[str, object], with_globals: bool = False
 ) -> Generators:
     """By their paths. With `with_globals`, also those of the program's modules that they use."""
-    search = _Search(Finder(catalog))
-    search.reaches_globals = with_globals
+    search = _Search(Finder(catalog, reaches_globals=with_globals))
     search.run([[Root(name, value) for name, value in roots.items()]])
     return search.generators

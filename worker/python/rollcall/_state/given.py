@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
+from types import FrameType
 from typing import Any, Callable
 
 from rollcall._state.catalog import Catalog
 from rollcall._state.provider import DECLARED, GIVEN
+from rollcall._state.scopes import read_locals, stack
 from rollcall._state.walk import Root
 
 
@@ -23,15 +26,38 @@ class _Strong:
         return sys.getrefcount(self.value) <= 2
 
 
+def _reader_of(depth: int, frame: FrameType, name: str) -> Callable[[], Any]:
+    """It holds no frame alive, and gives None once the function has returned."""
+    if frame.f_locals is frame.f_globals:
+        return functools.partial(frame.f_globals.get, name)
+    code = frame.f_code
+
+    def read() -> Any:
+        running = [each for each in stack()[depth : depth + 1] if each.f_code is code]
+        return read_locals(running[0]).get(name) if running else None
+
+    return read
+
+
 class Given:
     def __init__(self, catalog: Catalog, objects: dict[str, object]) -> None:
         self._catalog = catalog
+        # For an object that steps replace: what reads the variable that had it.
+        self._variables: dict[str, Callable[[], Any]] = {}
         self._held: dict[str, Callable[[], Any]] = {}
         self._is_settled = False
         # These were built for the call, as an adapter with a state_dict may be. Only we hold them.
         self._owned: set[str] = set()
         for name, value in objects.items():
             self._add(name, value)
+
+    def follow_variables(self, objects: dict[str, object]) -> None:
+        """Each name then stands for what the caller's variable has, as in state = step(state)."""
+        depth, frame = self._catalog.scopes.frames_from(0)[-1]
+        variables = {id(value): name for name, value in read_locals(frame).items()}
+        for name, value in objects.items():
+            if value is not None and id(value) in variables:
+                self._variables[name] = _reader_of(depth, frame, variables[id(value)])
 
     def _add(self, name: str, value: object) -> None:
         # A module with a length, such as a ModuleList, may have been built for the call.
@@ -82,7 +108,10 @@ class Given:
             if isinstance(held, _Strong) and name not in self._owned and held.is_only_holder():
                 held.value = None
         alive = [
-            (name, value) for name, held in self._held.items() if (value := held()) is not None
+            (name, value)
+            for name, held in self._held.items()
+            if (value := self._variables.get(name, type(None))()) is not None
+            or (value := held()) is not None
         ]
         alive.sort(key=lambda each: (not self._trait(each[1], "goes_first"), each[0]))
         return [[Root(name, value, GIVEN | DECLARED)] for name, value in alive]

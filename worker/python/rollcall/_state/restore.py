@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from rollcall._state import clocks, values
 from rollcall._state.arrays import Bytes
-from rollcall._state.errors import SnapshotMismatch
+from rollcall._state.errors import Missing, SnapshotMismatch
 from rollcall._state.generators import put_states
 from rollcall._state.known import MADE, Known
 from rollcall._state.provider import AFRESH, Phase, Provider, Slots, Writer
@@ -19,10 +19,6 @@ from rollcall._state.walk import Walk
 
 if TYPE_CHECKING:
     from rollcall._state.finder import Finder
-
-
-class _Missing(Exception):
-    """A value could not be kept, or refers to an object that this process does not have."""
 
 
 def as_tuples(encoded: Any) -> Any:
@@ -54,6 +50,10 @@ class Reader:
         assert found is None or isinstance(found, Bytes)
         return found
 
+    def is_first_reading(self) -> bool:
+        """An object that could not be created is asked for again by all that refer to it."""
+        return not self._node.get("is_read") and self._node.setdefault("is_read", True)
+
     def state(self) -> Any:
         return self._restore.decode_or(self._node.get("state"), None)
 
@@ -84,7 +84,7 @@ class Reader:
         for key in restore.stale_keys(self.key, node, {key for key, _ in pairs}):
             slots.pop(key, None)
         for key, encoded in pairs:
-            with contextlib.suppress(_Missing):
+            with contextlib.suppress(Missing):
                 if key is not AFRESH:
                     slots[key] = restore.decode(encoded)
         ordered = [restore.decode_or(key, AFRESH) for key in node.get("order", ())]
@@ -126,7 +126,7 @@ class Restore:
                 self._take_over_children(key, node)
         readers = collections.defaultdict(list)
         for key, node in self.nodes.items():
-            with contextlib.suppress(_Missing):
+            with contextlib.suppress(Missing):
                 self._set_class(self._resolve(key), node)
                 readers[self._provider_of(key).phase].append(Reader(self, key, node))
         self._fill(readers, [phase for phase in Phase if phase < Phase.ITERATORS])
@@ -202,7 +202,7 @@ class Restore:
         if key not in self._objects:
             node = self.nodes.get(key)
             if not node or "whole" not in node or "class" not in node:
-                raise _Missing
+                raise Missing
             kind = self.decode(node["class"])
             self._adopt(key, self._provider_for(kind).create(kind, Reader(self, key, node)))
             self._empty.add(key)
@@ -245,7 +245,7 @@ class Restore:
     def decode_or(self, encoded: Any, default: Any) -> Any:
         try:
             return self.decode(encoded)
-        except _Missing:
+        except Missing:
             return default
 
     def decode(self, encoded: Any) -> Any:
@@ -269,10 +269,10 @@ class Restore:
         if (number := values.number_in(encoded)) is not None:
             return number
         if tag not in self._joiners:
-            raise _Missing
+            raise Missing
         # A tuple can lack an item, as a list can.
         decode = (lambda part: self.decode_or(part, None)) if tag == "tuple" else self.decode
         try:
             return self._joiners[tag](*map(decode, parts))
         except (KeyError, AttributeError):
-            raise _Missing from None
+            raise Missing from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import itertools
 import sys
 import types
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Mapping, NamedTuple, TypeVar
@@ -74,13 +75,12 @@ class Walk:
     layer: str | None = None
     # Objects that are not in the baseline are passed over.
     only_baseline = False
-    # A function or a class leads on to the globals of its module, if that is the program's.
-    reaches_globals = True
     # It is one of the rare walks that may cost more, in order to leave nothing in doubt.
     thorough = False
 
     def __init__(self, finder: Finder) -> None:
         self.finder = finder
+        self.reaches_globals = finder.reaches_globals
         self._catalog = finder.catalog
         self._known = finder.known
         # The encoding of each object that has been met, by its address.
@@ -106,7 +106,9 @@ class Walk:
         """Each group of roots is walked before the next, and so names what it reaches."""
         constants = self.finder.check_constants() if self.reaches_globals else None
         self.seen.update(constants.seen if constants else ())
-        for group in roots:
+        self.seen.update(self.finder.passed_over() if self.layer is None else ())
+        of_process = self._catalog.process_state.items() if self.reaches_globals else ()
+        for group in (*roots, itertools.starmap(Root, of_process)):
             for root in group:
                 self.encode(root.value, root.name, root.context)
             while queue := self._first or self._ordinary:

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 SOURCE = Source.FRAMEWORK
 # After its last step, fit can wait many seconds for tf.data's threads to end.
 END_OF_FIT_SECONDS = 300.0
+SAVED = ("_batches", "_stepped_batches", "_not_applied", "_applied_at_start", "_global")
+# Each fit that is being followed, by its CallbackList.
+_fits: weakref.WeakKeyDictionary[object, Fit] = weakref.WeakKeyDictionary()
 
 
 def _batches_applied(optimizer: Any) -> int:
@@ -62,6 +65,33 @@ class Fit:
         self._loss_step = 0
         self._model = weakref.ref(model)
         self._copies_in_loss = 0
+
+    @property
+    def batches(self) -> int:
+        return self._batches
+
+    @property
+    def step(self) -> int:
+        return self._batches // self._accumulation
+
+    def save(self) -> dict[str, Any]:
+        """What a protected fit's new process needs to count on."""
+        return {name: getattr(self, name) for name in SAVED}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        vars(self).update({name: saved[name] for name in SAVED}, _begun=True)
+        if self._global:
+            self._rank.begin_at(self.step)
+        self._rank.resumed_at = self.step
+
+    def begin_at_epoch(self, epoch: int) -> None:
+        self.begin_epoch(epoch)
+        self._begin(0)
+
+    def leave_out(self, batch: int, count: int) -> None:
+        """So many batches, from this one of the epoch, are dropped, and count as no step."""
+        self.begin_batch(batch)
+        self._before_epoch -= count
 
     def begin_epoch(self, epoch: int) -> None:
         data = self._data()
@@ -140,7 +170,6 @@ class FitWatch:
         self._rank = rank
         self.hooks = _patch.Observers(rank, "Keras's figures", SOURCE)
         self.sizes = keras_data.BatchSizes(keras)
-        self._fits: weakref.WeakKeyDictionary[object, Fit] = weakref.WeakKeyDictionary()
         self._newest_data: Callable[[], Any] = lambda: None
         self._newest_fit: Callable[[], Fit | None] = lambda: None
         self._ending = False
@@ -153,30 +182,31 @@ class FitWatch:
         data, self._newest_data = self._newest_data(), lambda: None
         # Keras 3's `model` is a property, which would copy JAX's state back into the model.
         model = vars(callbacks).get("_model", vars(callbacks).get("model"))
-        if data is not None and model is not None and self._rank.claim(SOURCE):
+        if data is not None and model is not None:
+            self._rank.claim(SOURCE)
             adapter = data.data_adapter if hasattr(data, "data_adapter") else data._adapter
             fit = Fit(self._rank, model, data, self.sizes.follow(adapter, model))
-            self._fits[callbacks], self._newest_fit = fit, weakref.ref(fit)
+            _fits[callbacks], self._newest_fit = fit, weakref.ref(fit)
 
     def on_epoch_begin(self, callbacks: object, epoch: int, logs: object = None) -> None:
-        if fit := self._fits.get(callbacks):
+        if fit := _fits.get(callbacks):
             fit.begin_epoch(epoch)
 
     def on_train_batch_begin(self, callbacks: object, batch: int, logs: object = None) -> None:
-        if fit := self._fits.get(callbacks):
+        if fit := _fits.get(callbacks):
             fit.begin_batch(batch)
 
     def on_train_batch_end(self, callbacks: object, batch: int, logs: object = None) -> None:
-        if fit := self._fits.get(callbacks):
+        if fit := _fits.get(callbacks):
             fit.end_batch(batch)
 
     def note_unread_loss(self, callbacks: object, batch: int, logs: Any = None) -> None:
-        if (fit := self._fits.get(callbacks)) and isinstance(logs, dict):
+        if (fit := _fits.get(callbacks)) and isinstance(logs, dict):
             self.losses.add(logs.get("loss"), fit.step_of(batch))
 
     def note_read_loss(self, callbacks: object, batch: int, logs: Any = None) -> None:
         """Keras 3 has just waited for these logs on this thread, so reading them waits no more."""
-        if (fit := self._fits.get(callbacks)) and isinstance(logs, dict) and "loss" in logs:
+        if (fit := _fits.get(callbacks)) and isinstance(logs, dict) and "loss" in logs:
             loss = logs["loss"]
             if len(getattr(loss, "shape", ())) == 0:
                 value = loss.item() if hasattr(loss, "item") else float(loss)
@@ -188,12 +218,12 @@ class FitWatch:
 
     def on_epoch_end(self, callbacks: object, *_: object, **__: object) -> None:
         """Keras has waited for the epoch's results."""
-        if fit := self._fits.get(callbacks):
+        if fit := _fits.get(callbacks):
             self.losses.read_all()
             fit.end_epoch()
 
     def on_train_end(self, callbacks: object, *_: object, **__: object) -> None:
-        if self._fits.pop(callbacks, None):
+        if _fits.pop(callbacks, None):
             self._rank.release(SOURCE)
             self.after_fit()
             self._ending = True
@@ -206,6 +236,10 @@ class FitWatch:
 
     def note_progress(self, *_: object, **__: object) -> None:
         self._rank.publish()
+
+
+def fit_of(callbacks: object) -> Fit:
+    return _fits[callbacks]
 
 
 def hook(rank: Rank, keras: Any) -> None:

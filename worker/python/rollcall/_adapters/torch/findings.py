@@ -19,12 +19,9 @@ from rollcall._adapters.torch.tensors import (
     placements_of,
 )
 from rollcall._adapters.transformers import pretrained
-from rollcall._snapshot.framework import Findings, Untrained
+from rollcall._snapshot.framework import LEAST_FROZEN_BYTES, Findings, Untrained
 from rollcall._state.changes import Capture
 from rollcall._state.provider import GIVEN
-
-# A smaller tensor is copied as fast as it is compared.
-LEAST_FROZEN_BYTES = 64 << 10
 
 
 def _replicated(parameters: list[Any], wrappers: list[Any]) -> set[int]:

@@ -85,6 +85,8 @@ def _data_of(arrays: Sequence[Array]) -> list[Any]:
 class PyTorch:
     """The Framework of _snapshot/framework.py. There is one in a process."""
 
+    replaces_arrays = False
+
     def __init__(self, rank: Rank) -> None:
         self._steps = steps.counter_of(rank)
         self.counter: Counter = self._steps

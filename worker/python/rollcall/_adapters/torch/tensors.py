@@ -9,25 +9,12 @@ from typing import Any, Callable, Sequence
 import torch
 
 from rollcall._adapters.torch import flat
-from rollcall._state.arrays import SAMPLED_ELEMENTS, Array, Bytes, checksum_of
+from rollcall._state.arrays import SAMPLED_ELEMENTS, STORED_TYPES, Array, Bytes, checksum_of
 
-_TYPE_NAMES = {
-    "float64": "F64",
-    "float32": "F32",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    "complex64": "C64",
-    "bool": "BOOL",
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
 # A tensor of any other type is stored as its bytes.
-TYPE_NAMES = {getattr(torch, own): name for own, name in _TYPE_NAMES.items() if hasattr(torch, own)}
+TYPE_NAMES = {
+    getattr(torch, own): name for own, name in STORED_TYPES.items() if hasattr(torch, own)
+}
 TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 SUMMED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Being odd, it keeps equal changes to a whole row from cancelling out in 32 bits.

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rollcall._adapters.torch import modules, scalars, tensors, watch
 from rollcall._adapters.torch.gradients import parameters_of
 from rollcall._adapters.torch.module_trace import ModuleTrace
+from rollcall._snapshot.bad_steps import spread
 from rollcall._state.provider import GIVEN
 
 if TYPE_CHECKING:
@@ -27,13 +28,6 @@ SAMPLED_WEIGHTS, SAMPLED_ELEMENTS = 8, 4096
 WATCHED_GRADIENTS, MOST_GRADIENT_ELEMENTS = 8, 1 << 16
 # The sums of the last few steps, since a GPU's sample is read some steps late.
 STEPS_KEPT = 128
-
-
-def _spread(items: Sequence[Any], count: int) -> Sequence[Any]:
-    """Evenly, with the first and the last."""
-    if len(items) <= count:
-        return items
-    return [items[index * (len(items) - 1) // (count - 1)] for index in range(count)]
 
 
 def _elements_of(parameter: Any) -> Any:
@@ -135,7 +129,7 @@ class WeightCheck:
             self._never_finite[parameter] = bool(data.isnan().any())
         parameters = [each for _, each in self._parameters() if self.was_finite(each)]
         local = [each for each in parameters if _elements_of(each) is not None]
-        self._sampled = list(map(weakref.ref, _spread(local, SAMPLED_WEIGHTS)))
+        self._sampled = list(map(weakref.ref, spread(local, SAMPLED_WEIGHTS)))
         while self._gradient_hooks:
             self._gradient_hooks.pop().remove()
         if any(
@@ -147,7 +141,7 @@ class WeightCheck:
                 if type(each) in tensors.PLAIN and each.numel() <= MOST_GRADIENT_ELEMENTS
             ]
             # DDP keeps these nodes alive, and combines a gradient only after its node has run.
-            for each in _spread(small, WATCHED_GRADIENTS):
+            for each in spread(small, WATCHED_GRADIENTS):
                 node = torch.autograd.graph.get_gradient_edge(each).node
                 self._gradient_hooks.append(node.register_prehook(self._sum_gradient))
 

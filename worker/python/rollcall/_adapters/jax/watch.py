@@ -1,4 +1,4 @@
-"""The adapter for JAX: lets a bare jax.distributed.initialize() find its place, and watches it."""
+"""Lets a bare jax.distributed.initialize() find its place, and watches the group."""
 
 from __future__ import annotations
 

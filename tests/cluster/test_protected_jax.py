@@ -1,0 +1,76 @@
+"""A JAX loop of one's own gives the result of an undisturbed run, whatever strikes it."""
+
+import re
+
+import pytest
+from frameworks import long, needs_frameworks, slow
+from harness import closing_message
+from protected import (
+    assert_exact,
+    assert_exact_through_every_fault,
+    assert_export_matches,
+    command,
+    disturbed,
+    incidents,
+    results,
+    undisturbed,
+)
+
+pytestmark = needs_frameworks
+
+
+def jax(*words):
+    return command("jax", *words)
+
+
+@pytest.mark.parametrize(
+    ("words", "module", "prefix"),
+    [
+        (["sharded"], "kept", "state.params."),
+        slow(["rebound", "epochs"], "state", "params."),
+        slow(["nnx", "sharded", "epochs"], "model", ""),
+        slow(["nnx"], "model", ""),
+    ],
+)
+def test_killed_ranks_cost_nothing_and_the_weights_can_be_exported(lab, words, module, prefix):
+    flags = ["--checkpoint-dir", "saved"]
+    output = assert_exact(lab, jax(*words), "late-kill:0:13,late-kill:2:21", flags=flags)
+    assert output.count("gave the same updates, bit for bit") == 2
+    assert_export_matches(lab, module, prefix)
+
+
+@long
+@pytest.mark.parametrize("words", [["sharded"], ["nnx", "epochs"]])
+def test_a_lost_task_and_a_new_launch_cost_nothing(lab, words):
+    assert_exact_through_every_fault(lab, jax(*words))
+
+
+@long
+def test_a_restarted_rank_does_not_compile_its_step_again(lab):
+    output = disturbed(lab, jax(), "kill:1:9", env={"JAX_LOG_COMPILES": "1"}).ends()
+    assert len(re.findall("cache hit for 'jit_train_linen'", output)) >= 3
+
+
+@long
+def test_state_that_is_missed_ends_the_job(lab):
+    message = closing_message(disturbed(lab, jax("hidden"), "late-kill:1:13").ends(1))
+    assert "state was not restored" in message and "had an update of" in message
+
+
+@long
+def test_a_bad_step_that_does_not_recur_costs_nothing(lab):
+    expected = undisturbed(lab, jax())()
+    disturbed(lab, jax("once")).ends()
+    assert results(lab) == expected
+    assert [(each["kind"], each["step"]) for each in incidents(lab)] == [("BAD_STEP", 13)]
+
+
+@long
+def test_a_bad_step_that_recurs_ends_the_job_or_is_skipped(lab):
+    flags = ["--checkpoint-dir", "saved"]
+    message = closing_message(disturbed(lab, jax("always"), flags=flags).ends(1))
+    assert "Step 13 has left kept.state.params." in message
+    assert "at step 12" in lab.call("checkpoint", "export", "saved", "out.st").stdout
+    expected = undisturbed(lab, jax("always", "by-itself"))()
+    disturbed(lab, jax("always"), flags=[*flags, "--on-bad-step", "skip"]).ends()
+    assert results(lab) == expected

@@ -1,0 +1,39 @@
+"""The Framework for a Keras fit on PyTorch: PyTorch's own, with the weights under Keras's names."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from rollcall._adapters.keras import providers
+from rollcall._adapters.torch.protect import PyTorch
+from rollcall._adapters.torch.tensors import TensorArray
+
+if TYPE_CHECKING:
+    from rollcall._snapshot.framework import Findings
+    from rollcall._snapshot.session import Session
+    from rollcall._state.changes import Capture
+
+
+class KerasOnTorch(PyTorch):
+    def prepare(self, session: Session) -> None:
+        import keras
+
+        super().prepare(session)
+        providers.add_providers(session, keras)
+        self._given = lambda: session.given()
+
+    def inspect(self, capture: Capture, unreplicated: bool) -> Findings:
+        names = {id(x.tensor): name for name, x in capture.arrays.items() if type(x) is TensorArray}
+        exports: dict[str, Any] = {
+            root.name: {
+                name: {"tensor": names[id(each.value)]}
+                for name, each in providers.weights_by_name(root.value).items()
+            }
+            for group in self._given()
+            for root in group
+        }
+        return super().inspect(capture, unreplicated)._replace(exports={"weights": exports})
+
+
+framework_of = functools.lru_cache(maxsize=None)(KerasOnTorch)
