@@ -5,6 +5,7 @@ import re
 import pytest
 from frameworks import PYTHON, long, needs_frameworks
 from harness import ROOT, ranks_of
+from protected import incidents
 
 pytestmark = needs_frameworks
 JOB = ROOT / "tests/programs/faulty_job.py"
@@ -18,10 +19,6 @@ def line_of(text, program=JOB):
 
 def run(lab, fault, program=JOB, workers=3, flags=()):
     return lab.run(workers, PYTHON, program, fault, flags=["--state-dir", "state", *flags])
-
-
-def incidents(lab):
-    return lab.status("--state-dir", "state")["incidents"]
 
 
 def test_a_healthy_job_with_a_slow_exit_has_no_incident(lab):

@@ -30,7 +30,7 @@ def keras(words):
         "legacy dataset",
         slow("legacy repeated stacked backup"),
         slow("legacy arrays unbuilt"),
-        slow("jax arrays"),
+        slow("jax sequence"),
         slow("jax dataset stacked"),
         slow("torch arrays"),
     ],
@@ -44,7 +44,7 @@ def test_killed_ranks_cost_nothing_and_the_weights_can_be_exported(lab, words):
 
 
 @long
-@pytest.mark.parametrize("words", ["legacy repeated", "jax arrays", "torch arrays"])
+@pytest.mark.parametrize("words", ["legacy repeated", "jax dataset", "torch arrays"])
 def test_a_lost_task_and_a_new_launch_cost_nothing(lab, words):
     assert_exact_through_every_fault(lab, keras(f"spread {words}"), flags=PROTECT)
 

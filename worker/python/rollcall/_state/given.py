@@ -53,7 +53,8 @@ class Given:
 
     def follow_variables(self, objects: dict[str, object]) -> None:
         """Each name then stands for what the caller's variable has, as in state = step(state)."""
-        depth, frame = self._catalog.scopes.frames_from(0)[-1]
+        # The innermost frame is that of protect() itself.
+        depth, frame = self._catalog.scopes.frames_from(0)[-2]
         variables = {id(value): name for name, value in read_locals(frame).items()}
         for name, value in objects.items():
             if value is not None and id(value) in variables:

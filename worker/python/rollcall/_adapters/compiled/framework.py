@@ -71,7 +71,7 @@ class Compiled:
         self._rank = rank
         self._obstacle = ""
         self.counter: framework.Counter = _Counter()
-        self._weights = WeightCheck(self.counter)
+        self._weights = WeightCheck(rank, self.counter)
         self.weight_check: framework.WeightCheck = self._weights
         # False if it is known that the lines which run again after a fault read no weight.
         self.first_lines_read_weights = True

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator
 
 import numpy
 
+from rollcall import _patch
 from rollcall._adapters.compiled import weights
 from rollcall._adapters.compiled.elements import ArrayProvider, Elements, Sample
 from rollcall._adapters.compiled.weights import Weight
@@ -22,6 +23,7 @@ from rollcall._snapshot.bad_steps import spread
 if TYPE_CHECKING:
     from rollcall._snapshot.framework import Counter
     from rollcall._snapshot.session import Session
+    from rollcall._watch.rank import Rank
 
 # After each step, so many weights are read, each up to so many elements.
 SAMPLED_WEIGHTS, SAMPLED_ELEMENTS = 3, 1024
@@ -64,8 +66,11 @@ class _Chosen:
 
 
 class WeightCheck:
-    def __init__(self, counter: Counter) -> None:
+    def __init__(self, rank: Rank, counter: Counter) -> None:
         self._counter = counter
+        # A failure to read the weights ends the checks, and not the job.
+        guard = _patch.Observers(rank, "the weights").guard
+        self._choose_at_baseline, self._read_after_step = guard(self._choose), guard(self._read)
         self._session: Session | None = None
         self._sampled: _Chosen | None = None
         self._hashed: _Chosen | None = None
@@ -99,6 +104,9 @@ class WeightCheck:
         return hashlib.sha1(sample.read().tobytes()).hexdigest() if sample else ""
 
     def take_baseline(self) -> None:
+        self._choose_at_baseline()
+
+    def _choose(self) -> None:
         assert self._session
         self.collect()
         found = self.find()
@@ -116,6 +124,9 @@ class WeightCheck:
         pass
 
     def read_sample(self, receive: Receiver) -> None:
+        self._read_after_step(receive)
+
+    def _read(self, receive: Receiver) -> None:
         assert self._session and self._sampled
         self.collect()
         sample = self._sampled.sample() if self._has_stepped else None

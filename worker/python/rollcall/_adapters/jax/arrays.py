@@ -44,8 +44,10 @@ class JaxElements(Elements):
 
     @functools.cached_property
     def _pieces(self) -> list[Any]:
-        by_start = {self._starts[next(iter(x.devices()))]: x for x in self.source._arrays}
-        return [by_start[start] for start in sorted(by_start)]
+        if self.whole is None:
+            return [self.source.addressable_data(0)]
+        by_start = {self._starts[x.device]: x for x in self.source.addressable_shards}
+        return [by_start[start].data for start in sorted(by_start)]
 
     @property
     def device(self) -> str:
@@ -104,7 +106,7 @@ class JaxArrayProvider(ArrayProvider):
 
     def elements_of(self, value: Any) -> Elements | None:
         """The program may still hold an array that it has donated to a step."""
-        if value.is_deleted() or not value._arrays:
+        if value.is_deleted() or not value.sharding.addressable_devices:
             return None
         elements = JaxElements(value)
         elements.identity = id(value)
@@ -114,7 +116,7 @@ class JaxArrayProvider(ArrayProvider):
         """The device cuts it out, so that nothing holds an array that the next step donates."""
         if any(each.is_deleted() for each in values):
             return None
-        pieces = [each._arrays[0] for each in values]
+        pieces = [each.addressable_data(0) for each in values]
         device = pieces[0].devices()
         return _JaxSample([_heads(count, *(x for x in pieces if x.devices() == device))])
 

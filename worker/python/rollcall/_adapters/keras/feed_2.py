@@ -80,9 +80,10 @@ class Keras2Feed(Feed):
             model.train_function.get_concrete_function(pipelines().begin_pass(self._keras._dataset))
 
     def _begin(self, make: Callable[[], Any]) -> Any:
-        if not self.session.position:
-            self._start, self._count = self.record(), 0
-            self.iterator = make()
+        if self.session.position:
+            return iter(())
+        self._start, self._count = self.record(), 0
+        self.iterator = make()
         return self.iterator
 
     def end(self, epochs: int) -> None:

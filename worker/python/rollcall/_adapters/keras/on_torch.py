@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 class KerasOnTorch(PyTorch):
     def prepare(self, session: Session) -> None:
+        """The fit's Feed follows the data, so the loaders are left alone."""
         import keras
 
-        super().prepare(session)
+        self.add_providers(session.catalog)
         providers.add_providers(session, keras)
         self._given = lambda: session.given()
 

@@ -58,17 +58,9 @@ class LayerProvider(OwnerProvider):
         return found
 
     def also_held_by(self, value: Any) -> dict[str, Any]:
-        if self._back_end == "torch":
-            # A TorchModuleWrapper makes variables only of its module's parameters.
-            is_wrapper = type(value).__name__ == "TorchModuleWrapper"
-            return dict(value.module.named_buffers()) if is_wrapper else {}
-        found = {}
-        # tf_keras keeps a compiled model's metrics in objects of its own, and makes them late.
-        has_metrics = not self._is_keras_3 and getattr(value, "_is_compiled", False)
-        for index, metric in enumerate(value.metrics if has_metrics else ()):
-            held = self.ownership.held_by(metric, lambda _: True)
-            found.update({f"metrics.{index}.{path}": each for path, each in held.items()})
-        return found
+        """A TorchModuleWrapper makes variables only of its module's parameters."""
+        is_wrapper = type(value).__name__ == "TorchModuleWrapper"
+        return dict(value.module.named_buffers()) if is_wrapper else {}
 
 
 class JaxVariableProvider(ArrayProvider):
@@ -162,7 +154,9 @@ def add_providers(session: Session, keras: Any) -> None:
     catalog.add_machinery(f"{keras.__name__}.src.")
     owners = [keras.metrics.Metric, keras.optimizers.Optimizer]
     if not is_keras_3(keras):
-        owners.append(keras.optimizers.legacy.Optimizer)
+        # A compiled model has its losses and its metrics in containers.
+        container = inside(keras, "engine.compile_utils").Container
+        owners += [keras.optimizers.legacy.Optimizer, container]
     else:
         owners.append(keras.random.SeedGenerator)
         catalog.add(GlobalSeed, GlobalSeedProvider())

@@ -16,6 +16,9 @@ from typing import Any, Callable
 import tensorflow as tf
 from tensorflow.python.checkpoint import restore
 from tensorflow.python.distribute import values
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
+    UnliftedInitializerVariable,
+)
 from tensorflow.python.ops import resource_variable_ops
 
 from rollcall import _patch
@@ -68,11 +71,13 @@ class LateVariables:
         # they build takes stored values: any other variable of theirs is one that they always make.
         self.is_restoring: Callable[[], bool] = bool
         self._last_serial = 0
-        self._filled: dict[int, weakref.ref[Any]] = {}
+        self._by_serial: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # The values that were given in this step, for the other replicas of their variables.
         self._just_given: dict[int, Any] = {}
-        for kind in ("ResourceVariable", "UninitializedVariable"):
-            _patch.after(getattr(resource_variable_ops, kind), "__init__", self._after_making)
+        # The second is for a variable that a tf.function makes. If that has a value when the trace
+        # ends, it is not initialized again.
+        for kind in (resource_variable_ops.ResourceVariable, UnliftedInitializerVariable):
+            _patch.after(kind, "__init__", self._after_making)
         _patch.after(values.DistributedVariable, "__init__", self._after_distributing)
         self._ignores_checkpoints = False
         _patch.around(restore.CheckpointPosition, "restore", self._restore_from_checkpoint)
@@ -84,6 +89,7 @@ class LateVariables:
             shape = first.shape.as_list() if first.shape.rank is not None else None
             signature = f"{first.name.partition(':')[0]} {first.dtype.name} {shape}"
             setattr(first, ORIGIN, Origin(self._last_serial, signature))
+            self._by_serial[self._last_serial] = variable
         origin: Origin = vars(first)[ORIGIN]
         return origin
 
@@ -91,8 +97,9 @@ class LateVariables:
         """Takes the stored value of a variable that set-up has not made."""
         self._last_serial = max(self._last_serial, origin.serial)
         self._ignores_checkpoints = True
-        reference = self._filled.get(origin.serial)
-        if reference and (variable := reference()) is not None:
+        # Set-up may have made it all the same, and left it where no walk could find it.
+        variable = self._by_serial.get(origin.serial)
+        if variable is not None and self.origin_of(variable).signature == origin.signature:
             assign(variable, shards)
         else:
             self.waiting[origin.serial] = Waiting(origin, shards)
@@ -104,7 +111,7 @@ class LateVariables:
         if waiting and is_variable and variable.shape.is_compatible_with(waiting.shards.shape[1:]):
             del self.waiting[serial]
             setattr(components_of(variable)[0], ORIGIN, waiting.origin)
-            self._filled[serial] = weakref.ref(variable)
+            self._by_serial[serial] = variable
             self._just_given[serial] = waiting.shards
             assign(variable, waiting.shards)
 
@@ -112,7 +119,8 @@ class LateVariables:
         self._just_given, self._ignores_checkpoints = {}, False
 
     def _after_making(self, variable: Any, *_: object, **__: object) -> None:
-        if not tf.compat.v1.executing_eagerly_outside_functions() or "/replica_" in variable.name:
+        is_first = ORIGIN not in vars(variable) and "/replica_" not in variable.name
+        if not is_first or not tf.compat.v1.executing_eagerly_outside_functions():
             return
         signature = self.origin_of(variable).signature
         if not self.waiting or (self.is_restoring() and not variable.trainable):
@@ -125,9 +133,10 @@ class LateVariables:
 
     def _after_distributing(self, variable: Any, *_: object, **__: object) -> None:
         origin = vars(components_of(variable)[0]).get(ORIGIN)
-        if origin and origin.serial in self._just_given:
-            self._filled[origin.serial] = weakref.ref(variable)
-            assign(variable, self._just_given[origin.serial])
+        if origin:
+            self._by_serial[origin.serial] = variable
+            if origin.serial in self._just_given:
+                assign(variable, self._just_given[origin.serial])
 
     def _restore_from_checkpoint(
         self, method: Callable[..., None], *args: Any, **kwargs: Any

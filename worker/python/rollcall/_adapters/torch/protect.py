@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from rollcall._snapshot.settings import Setting
     from rollcall._snapshot.stored import Stored
     from rollcall._state.arrays import Array
+    from rollcall._state.catalog import Catalog
     from rollcall._state.changes import Capture
     from rollcall._state.known import Known
     from rollcall._state.walk import Visit
@@ -104,7 +105,10 @@ class PyTorch:
             _patch.before(torch.cuda.CUDAGraph, name, lambda *_, **__: self.counter.before_update())
 
     def prepare(self, session: Session) -> None:
-        catalog = session.catalog
+        self.add_providers(session.catalog)
+        data.follow_for(session)
+
+    def add_providers(self, catalog: Catalog) -> None:
         catalog.add_machinery(*MACHINERY)
         catalog.add(torch.Tensor, TensorProvider(self._devices, self._gradients))
         catalog.add(torch.nn.Module, modules.ModuleProvider())
@@ -115,7 +119,6 @@ class PyTorch:
         catalog.add(dataloader._BaseDataLoaderIter, catalog.iterators)
         catalog.is_exhausted = data.is_exhausted
         generators.add_providers(catalog, self._devices)
-        data.follow_for(session)
 
     def before_walk(self, session: Session) -> None:
         _adapters.add_providers(session.catalog)
