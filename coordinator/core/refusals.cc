@@ -33,9 +33,8 @@ std::string FindRefusalAtEnd(const Job& job, const std::vector<Member>& members)
   // A script that has taken no step, as when it only evaluates, has had nothing to protect.
   if (job.kind.keeps_progress() || !JudgeProtection(job, members)) return "";
   return "it has run without the protection that was asked for. --protect and --checkpoint-dir are "
-         "for PyTorch: a Hugging Face or Lightning Trainer, or a loop that uses "
-         "rollcall.protect(). "
-         "Leave them out for any other command";
+         "for Keras's fit, a Hugging Face or Lightning Trainer, or a loop that uses "
+         "rollcall.protect(). Leave them out for any other command";
 }
 
 }  // namespace rollcall::coordinator

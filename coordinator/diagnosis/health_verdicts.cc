@@ -116,7 +116,7 @@ std::optional<Verdict> JudgeProtection(const Job& job, const std::vector<Member>
     if (member.task->report->snapshots().asked() && !job.kind.takes_snapshots && unwatched &&
         (member.Done() || job.run.TimeInStage() > kWaitForPython)) {
       return unprotected(
-          "--protect is for PyTorch, and the command has started no Python that Rollcall can see");
+          "--protect is for Python, and the command has started none that Rollcall can see");
     }
     const std::string& trouble = member.task->report->snapshots().trouble();
     if (trouble.empty()) continue;

@@ -8,7 +8,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cluster"))
 
 BENCHMARKS = ["comparison", "training", "recovery", "python", "restarts", "protection"]
-BENCHMARKS += ["large_state", "redundancy", "coordinator", "soak", "campaign"]
+BENCHMARKS += ["keras_and_jax", "large_state", "redundancy", "coordinator", "soak", "campaign"]
 GROUPS = {"scale": ["coordinator", "soak"]}
 
 

@@ -1,11 +1,14 @@
-"""Turns a protected job's snapshots off in every second period of steps."""
+"""Turns a protected job's snapshots and its check of the weights off in every second period."""
 
 PERIOD = 100
 
 
 def before_step(step):
     """With no call at the boundary, a protected rank does no more than a watched one."""
+    from rollcall._snapshot.bad_steps import BadSteps
     from rollcall._snapshot.session import Session
 
-    Session.usual = getattr(Session, "usual", Session.at_boundary)
-    Session.at_boundary = Session.usual if step // PERIOD % 2 == 0 else lambda *_: None
+    is_on = step // PERIOD % 2 == 0
+    for owner, name in ((Session, "at_boundary"), (BadSteps, "after_step")):
+        owner.usual = getattr(owner, "usual", getattr(owner, name))
+        setattr(owner, name, owner.usual if is_on else lambda *_: None)

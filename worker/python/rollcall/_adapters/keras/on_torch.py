@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
+from rollcall import _adapters
 from rollcall._adapters.keras import providers
 from rollcall._adapters.torch.protect import PyTorch
 from rollcall._adapters.torch.tensors import TensorArray
@@ -18,11 +19,13 @@ if TYPE_CHECKING:
 class KerasOnTorch(PyTorch):
     def prepare(self, session: Session) -> None:
         """The fit's Feed follows the data, so the loaders are left alone."""
-        import keras
-
         self.add_providers(session.catalog)
-        providers.add_providers(session, keras)
         self._given = lambda: session.given()
+
+    def before_walk(self, session: Session) -> None:
+        super().before_walk(session)
+        # Those of Keras, and of TensorFlow for tf.data.
+        _adapters.add_compiled_providers(session)
 
     def inspect(self, capture: Capture, unreplicated: bool) -> Findings:
         names = {id(x.tensor): name for name, x in capture.arrays.items() if type(x) is TensorArray}
