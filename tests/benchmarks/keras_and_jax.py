@@ -9,7 +9,7 @@ from protection import throughput_kept
 from common import PEERS, PYTHON, Row, Trace, kill, scratch
 
 ENDLESS = 1_000_000
-# Each job's script, its peer's way to save, the steps between two saves, and its words for Rollcall.
+# Each job's script, its peer, the steps between the peer's saves, and its words for Rollcall.
 JOBS = {
     "Keras": (PEERS / "keras_fit.py", "BackupAndRestore", 60_000 // 128, []),
     "JAX": (PEERS / "jax_flax.py", "Orbax", 100, ["--protect"]),

@@ -294,7 +294,7 @@ def test_the_end_of_a_loop_is_saved_though_two_tasks_have_different_earlier_snap
 
 
 def test_protect_on_another_command(lab):
-    assert "are for PyTorch" in lab.run(1, "true", flags=["--protect"]).ends(2)
+    assert "are for Keras's fit" in lab.run(1, "true", flags=["--protect"]).ends(2)
 
 
 def test_a_checkpoint_folder_of_another_kind_is_refused(lab):

@@ -51,7 +51,7 @@ def after_step(step):
     clients = make_snapshots_seem_free() if FAULT and client() else ()
     kind, ranks, at = (FAULT or "none::0").split(":")
     is_near = int(at) - 8 < step <= int(at)
-    if GENERATION and (kind == "none" or step <= int(at)):
+    if GENERATION and (kind == "none" or step <= int(at)) and not os.path.exists("hurry"):
         time.sleep(float(os.environ.get("PAUSE", "0.1" if is_near else "0")))
     for each in list(clients) if is_near and kind != "wait" else ():
         await_room_for_snapshot(each)

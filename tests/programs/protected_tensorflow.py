@@ -114,7 +114,10 @@ if "saves" in USES:
     model.predict = tf.function(model.__call__)
     model.predict(samples)
     tf.saved_model.save(model, "saved-model")
-    assert tf.saved_model.load("saved-model").predict(samples).shape == (len(samples), 1)
-np.savez(f"final-{faults.RANK}.npz", **{"layers.first.bias": model.layers["first"].bias.numpy()})
+    loaded = tf.saved_model.load("saved-model")
+    assert loaded.predict(samples).shape == (len(samples), 1)
+np.savez(
+    f"final-{faults.RANK}.npz", **{"layers.first.parts.0": model.layers["first"].parts[0].numpy()}
+)
 variables = [*model.trainable_variables, *optimizer.variables, counts.lookup(np.arange(3))]
 faults.report_arrays([each.numpy() for each in variables], total=float(total), means=means)

@@ -61,6 +61,16 @@ TEST(Export, JoinsShardsAndTakesRankZerosBuffer) {
               ::testing::EndsWith("ab"));
 }
 
+TEST(Export, JoinsTheStackedShardsOfProcessesThatHaveSeveralDevices) {
+  EXPECT_THAT(Must(Exported({{"acbd", "[2,2,1]", R"(,"shape":[4,2],"offsets":[[0,0],[0,1]])"},
+                             {"eg", "[2,1]", R"(,"shape":[4,2],"offsets":[[2,0]])"},
+                             {"egfh", "[2,2,1]", R"(,"shape":[4,2],"offsets":[[2,0],[2,1]])"}})),
+              ::testing::EndsWith("abcdefgh"));
+  EXPECT_FALSE(Exported({{"ab", "[2]", R"(,"shape":[4],"offsets":[[0],[2]])"}}).ok());
+  EXPECT_FALSE(Exported({{"", "[0,2]", R"(,"shape":[2],"offsets":[])"}}).ok());
+  EXPECT_FALSE(Exported({{"ab", "[2]", R"(,"shape":[2],"offsets":)" + NestedJson()}}).ok());
+}
+
 TEST(Export, RefusesShardsThatDoNotAgree) {
   constexpr auto kFailed = absl::StatusCode::kUnavailable;
   const Piece last{"cd", "[2]", R"(,"shape":[4],"offset":[2])"};

@@ -76,7 +76,7 @@ class Keras2Feed(Feed):
         patches.enter_context(self._undo_restore)
 
     def build(self, model: Any) -> None:
-        if not model.built and not model.run_eagerly:
+        if not model.run_eagerly:
             model.train_function.get_concrete_function(pipelines().begin_pass(self._keras._dataset))
 
     def _begin(self, make: Callable[[], Any]) -> Any:

@@ -49,9 +49,8 @@ class Keras3Feed(Feed):
         return int(self._keras.steps_per_execution)
 
     def build(self, model: Any) -> None:
-        if not model.built:
-            with model.distribute_strategy.scope():
-                model._symbolic_build(data_batch=next(iter(self._keras._get_iterator())))
+        with model.distribute_strategy.scope():
+            model._symbolic_build(data_batch=next(iter(self._keras._get_iterator())))
 
     def _describe_start(self) -> dict[str, Any]:
         return {

@@ -167,7 +167,18 @@ class Fit(TrainerRun):
             self._find_arrays_in_fit()
         if session.position:
             self._steps.load(session.position["counts"])
-        return self._feed.take_baseline()
+        self._feed.take_baseline()
+        if session.position and self._feed.epoch >= self._arguments["epochs"]:
+            self._resume_after_end()
+        return None
+
+    def _resume_after_end(self) -> None:
+        """No step will be taken, and the lines after the fit need the variables all the same."""
+        self._has_begun = self._has_ended = True
+        self.begin_training()
+        if self._back_end == "tensorflow":
+            self._feed.build(self._model)
+        self._resume()
 
     def _find_arrays_in_fit(self) -> None:
         model = self._model
@@ -189,14 +200,7 @@ class Fit(TrainerRun):
             self._steps.begin_at_epoch(epoch)
         self.begin_training()
         if session.position and session.position["cursor"] is None:
-            if session.position["stopped"] or epoch >= self._arguments["epochs"]:
-                self._build_model()
             self._resume()
-
-    def _build_model(self) -> None:
-        """No step will be taken, and the lines after the fit need the weights."""
-        if self._back_end == "tensorflow":
-            self._feed.build(self._model)
 
     def _resume(self) -> None:
         session, feed = self.session, self._feed
@@ -259,12 +263,11 @@ class Fit(TrainerRun):
         if callbacks is self._callbacks:
             session, feed = self.session, self._feed
             session.forget(IN_EPOCH)
-            if self._has_begun:
+            if self._has_begun and not self._has_ended:
                 feed.end(feed.epoch + 1)
-            else:
-                self._begin(self._arguments["epochs"])
-                self._before_epoch()
-            self._has_ended, self._batch = True, 0
-            session.at_end(*self.progress(), self._roots, lambda: self.describe_position(None))
+                self._has_ended, self._batch = True, 0
+                session.at_end(*self.progress(), self._roots, lambda: self.describe_position(None))
+            elif self._has_begun:
+                session.say_if_it_had_ended(self._steps.step)
             session.end_loop()
         return method(callbacks, *args, **kwargs)
