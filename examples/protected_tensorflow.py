@@ -14,7 +14,8 @@ def main() -> None:
     tf.random.set_seed(0)
     features = tf.random.normal((9600, 32))
     samples = tf.data.Dataset.from_tensor_slices((features, tf.reduce_sum(tf.sin(features), 1)))
-    dataset = strategy.experimental_distribute_dataset(samples.shuffle(1000).batch(BATCH))
+    batches = samples.shuffle(1000).batch(BATCH, drop_remainder=True)
+    dataset = strategy.experimental_distribute_dataset(batches)
     with strategy.scope():
         weights = tf.Variable(tf.zeros(32), aggregation=tf.VariableAggregation.SUM)
 

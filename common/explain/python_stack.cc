@@ -106,6 +106,7 @@ constexpr auto kSigns = std::to_array<Sign>({
     {v1::Activity::PEERS, Sign::kInnermost, "/jax/_src/api.py", "block_until_ready"},
     {v1::Activity::PEERS, Sign::kInnermost, "/jax/_src/interpreters/pxla.py", "__call__"},
     {v1::Activity::PEERS, Sign::kInnermost, "/tensorflow/python/eager/", "quick_execute"},
+    {v1::Activity::PEERS, Sign::kInnermost, "/python/distribute/cross_device_ops.py", ""},
     {v1::Activity::SAVE, Sign::kAnywhere, "/torch/serialization.py", "save"},
     {v1::Activity::SAVE, Sign::kAnywhere, "/torch/distributed/checkpoint/state_dict_saver", ""},
     {v1::Activity::SAVE, Sign::kAnywhere, "/safetensors/", "save_file"},

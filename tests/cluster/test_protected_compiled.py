@@ -39,7 +39,7 @@ def test_an_example_is_protected_to_its_end(lab, example):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_hang_a_drill_and_a_restart_cost_nothing(lab, name):
     expected = undisturbed(lab, SCRIPTS[name])()
-    flags = [*PROTECT, "--hang-timeout", "20"]
+    flags = [*PROTECT, "--hang-timeout", "20s"]
     job = disturbed(lab, SCRIPTS[name], "stall:1:5", flags=flags, env={"PAUSE": "1"})
     job.says("recovered from incident")
     assert "with no step lost" in lab.call("restart", check=True).stdout
@@ -63,6 +63,7 @@ def test_a_spare_takes_the_place_of_the_chief(lab, name):
         lab.worker(index, *SCRIPTS[name], flags=PROTECT)
     waiting(lab)
     lose(chief)
+    lab.touch("go-1")
     coordinator.says("generation 2:")
     lab.touch("go")
     assert "from the snapshot of step" in coordinator.ends()

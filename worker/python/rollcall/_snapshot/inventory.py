@@ -18,7 +18,7 @@ class Inventory:
         self._last: object = None
 
     def update(self, capture: Capture) -> None:
-        kept = capture.sizes.most_common()
+        kept = [(name, size) for name, size in capture.sizes.most_common() if size]
         if len(kept) > MOST_ITEMS:
             rest = kept[MOST_ITEMS - 1 :]
             kept[MOST_ITEMS - 1 :] = [(f"{len(rest)} more", sum(size for _, size in rest))]

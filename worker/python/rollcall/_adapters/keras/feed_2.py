@@ -20,6 +20,7 @@ class Keras2Feed(Feed):
     def __init__(self, session: Session, data: Any, keras: Any) -> None:
         super().__init__(session, data)
         self._adapters = inside(keras, "engine.data_adapter")
+        self._resumed_from = session.position
         # The record from the start of the current pass, and the batches that have been taken.
         self._start: Record | None = None
         self._count = 0
@@ -92,7 +93,7 @@ class Keras2Feed(Feed):
             self._start, self._count = self.record(), 0
 
     def _enumerate_epochs(self, method: Callable[[], Any]) -> Iterator[tuple[int, Any]]:
-        keras, position = self._keras, self.session.position
+        keras, position = self._keras, self._resumed_from
         if position:
             keras._initial_epoch, keras._initial_step = self.epoch, position["batch"]
             keras._inferred_steps = keras._inferred_steps or position["data"]["length"]

@@ -114,7 +114,7 @@ class Fit(TrainerRun):
         return [
             [Root(name, arguments[name], DATA | COVERED) for name in ("x", "y", "sample_weight")],
             [Root("validation", arguments["validation_data"], DATA)],
-            *self.session.given(),
+            [Root("model", model, GIVEN)],
             [Root("ddp", getattr(model, "ddp_model", None), GIVEN)],
             roots_of_callbacks(callbacks.callbacks),
         ]
@@ -139,7 +139,7 @@ class Fit(TrainerRun):
 
     def settings(self) -> dict[str, Setting]:
         arguments, optimizer = self._arguments, self._model.optimizer
-        rate = getattr(optimizer, "_learning_rate", None)
+        rate: Any = getattr(optimizer, "_learning_rate", None)
         found = {
             "epochs": Setting(Kind.EPOCHS, "", arguments["epochs"]),
             "batch_size": Setting(Kind.BATCH, "", arguments["batch_size"]),

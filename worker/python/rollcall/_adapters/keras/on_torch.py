@@ -20,7 +20,7 @@ class KerasOnTorch(PyTorch):
     def prepare(self, session: Session) -> None:
         """The fit's Feed follows the data, so the loaders are left alone."""
         self.add_providers(session.catalog)
-        self._given = lambda: session.given()
+        self._session = session
 
     def before_walk(self, session: Session) -> None:
         super().before_walk(session)
@@ -34,7 +34,7 @@ class KerasOnTorch(PyTorch):
                 name: {"tensor": names[id(each.value)]}
                 for name, each in providers.weights_by_name(root.value).items()
             }
-            for group in self._given()
+            for group in self._session.given()
             for root in group
         }
         return super().inspect(capture, unreplicated)._replace(exports={"weights": exports})
