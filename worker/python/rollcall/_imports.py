@@ -21,6 +21,18 @@ def after_import(names: Sequence[str], hook: Callable[[str, ModuleType], object]
             finder.imported(name, sys.modules[name])
 
 
+def before_import(name: str, hook: Callable[[], object]) -> None:
+    """Calls `hook` whenever the module is looked for."""
+
+    class Watcher:
+        @staticmethod
+        def find_spec(wanted: str, *_: object) -> None:
+            if wanted == name:
+                hook()
+
+    sys.meta_path.insert(0, Watcher)
+
+
 class _Finder:
     """Finds nothing itself, and only wraps the loaders that later finders give."""
 

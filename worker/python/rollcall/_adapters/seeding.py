@@ -38,12 +38,22 @@ def torch(module: Any) -> None:
     module.manual_seed(seeds.seed_for("torch") >> 2)
 
 
-def has_library_drawn() -> bool:
-    """Whether NumPy's or PyTorch's global generator has been used since it was made."""
-    numpy_random, pytorch = sys.modules.get("numpy.random"), sys.modules.get("torch")
-    # The position of a Mersenne Twister that has not been used.
-    if numpy_random and numpy_random.get_state()[2] not in (623, 624):
-        return True
+def shadow_of_numpy(random: Any) -> tuple[object, Callable[[Any], object]]:
+    """A generator in the state of NumPy's global one, and what gives the state of either."""
+    shadow = random.RandomState(0)
+    shadow.set_state(random.get_state())
+    return shadow, lambda each: (each.get_state()[1].tobytes(), *each.get_state()[2:])
+
+
+def has_numpy_drawn() -> bool:
+    """Whether its global generator has been used since it was last seeded."""
+    random = sys.modules.get("numpy.random")
+    # The positions of a Mersenne Twister that has not been used.
+    return bool(random and random.get_state()[2] not in (623, 624))
+
+
+def has_torch_drawn() -> bool:
+    pytorch = sys.modules.get("torch")
     if not pytorch or not hasattr(pytorch, "Generator"):
         return False
     fresh = pytorch.Generator().manual_seed(pytorch.initial_seed())

@@ -1,7 +1,8 @@
 """Keeps preloading from changing a program's random draws.
 
 An import may make a generator of its own, which would draw the same in every fork. It may also draw
-from Python's global one, as `rich` does, so that the program's draws come later in a cold start.
+from a global one, as `rich` does from Python's and JAX from NumPy's, so that the program's draws
+come later in a cold start. Each fork repeats those draws, once it has its seeds.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import random
 
 from rollcall import _patch
 from rollcall._adapters import seeding
+from rollcall._imports import after_import
 from rollcall._state import seeds
 
 TYPE_CHECKING = False
@@ -21,31 +23,58 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+class _GlobalGenerator:
+    """The calls of a module's functions, which are repeated on a `shadow` in the same state."""
+
+    def __init__(self, module: Any, shadow: object, state_of: Callable[[Any], object]) -> None:
+        self.module, self.shadow, self._state_of = module, shadow, state_of
+        self.calls: list[tuple[str, Any, Any]] = []
+
+    def functions(self) -> list[str]:
+        names = (x for x in self.module.__all__ if not x.endswith(("seed", "state")))
+        return [name for name in names if name.islower() and hasattr(self.shadow, name)]
+
+    def are_all_calls_known(self) -> bool:
+        return self._state_of(self.module) == self._state_of(self.shadow)
+
+
 class ImportDraws:
     def __init__(self) -> None:
         self._unseeded: list[tuple[random.Random, str]] = []
-        # The calls of the module's functions, and a generator on which they have been repeated.
-        self._calls: list[tuple[str, Any, Any]] = []
-        self._shadow = random.Random(0)
-        self._shadow.setstate(random.getstate())
+        self._generators: list[_GlobalGenerator] = []
         self._is_noting = False
+        self._patches: contextlib.ExitStack | None = None
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        names = (x for x in random.__all__ if x.islower() and not x.endswith(("seed", "state")))
-        with contextlib.ExitStack() as patches:
-            patches.callback(_patch.around(random.Random, "seed", self._note_seed))
-            for name in (x for x in names if hasattr(random.Random, x)):
-                patches.callback(_patch.before(random, name, functools.partial(self._note, name)))
+        shadow = random.Random(0)
+        shadow.setstate(random.getstate())
+        with contextlib.ExitStack() as self._patches:
+            self._patches.callback(_patch.around(random.Random, "seed", self._note_seed))
+            self._follow(_GlobalGenerator(random, shadow, lambda each: each.getstate()))
+            after_import(["numpy.random"], self._follow_numpy)
             self._is_noting = True
             yield
-            self._is_noting = False
+            self._is_noting, self._patches = False, None
 
-    def _note(self, name: str, /, *args: object, **kwargs: object) -> None:
+    def _follow_numpy(self, _: str, module: Any) -> None:
+        if self._patches:
+            self._follow(_GlobalGenerator(module, *seeding.shadow_of_numpy(module)))
+
+    def _follow(self, generator: _GlobalGenerator) -> None:
+        assert self._patches
+        self._generators.append(generator)
+        for name in generator.functions():
+            note = functools.partial(self._note, generator, name)
+            self._patches.callback(_patch.before(generator.module, name, note))
+
+    def _note(
+        self, generator: _GlobalGenerator, name: str, /, *args: object, **kwargs: object
+    ) -> None:
         """A library that has taken the function by its name goes on calling this."""
         if self._is_noting:
-            self._calls.append((name, list(map(copy.copy, args)), kwargs))
-            getattr(self._shadow, name)(*map(copy.copy, args), **kwargs)
+            generator.calls.append((name, list(map(copy.copy, args)), kwargs))
+            getattr(generator.shadow, name)(*map(copy.copy, args), **kwargs)
 
     def _note_seed(
         self, seed: Callable[..., None], generator: Any, a: object = None, *more: Any, **named: Any
@@ -57,15 +86,17 @@ class ImportDraws:
             self._unseeded.append((generator, purpose))
 
     def stop_repeating(self) -> None:
-        """The program has seeded the generator, so its start cannot make up for a later draw."""
+        """The program has used a generator, so its start cannot make up for a later draw."""
         self._is_noting = False
 
     def can_be_repeated(self) -> bool:
-        return random.getstate() == self._shadow.getstate() and not seeding.has_library_drawn()
+        are_known = all(each.are_all_calls_known() for each in self._generators)
+        return are_known and not seeding.has_torch_drawn()
 
     def repeat(self) -> None:
         """Call it once the rank's global generators have their seeds."""
         for generator, purpose in self._unseeded:
             generator.seed(seeds.seed_for(purpose))
-        for name, args, kwargs in self._calls:
-            getattr(random, name)(*args, **kwargs)
+        for each in self._generators:
+            for name, args, kwargs in each.calls:
+                getattr(each.module, name)(*args, **kwargs)

@@ -10,8 +10,15 @@ import time
 from types import FunctionType
 
 from rollcall import _patch
-from rollcall._adapters import FIRST_STEP_IMPORTS, FRAMEWORKS, NOT_PRELOADED, PATCHERS, PRELOADED
-from rollcall._imports import after_import
+from rollcall._adapters import (
+    FIRST_STEP_IMPORTS,
+    FRAMEWORKS,
+    NOT_PRELOADED,
+    PATCHERS,
+    PRELOADED,
+    seeding,
+)
+from rollcall._imports import after_import, before_import
 from rollcall._standby import variables
 from rollcall._watch.stacks import is_own
 
@@ -38,7 +45,8 @@ class Plan:
         self.steps = steps
         # Where each top-level module came from.
         self.files = files
-        # The index of the first step after the program's first call of random.seed.
+        # The index of the first step after the program has first seeded a global generator, or
+        # drawn from NumPy's ahead of JAX.
         self.seeded_at = seeded_at
         # Why nothing can be preloaded, as a clause.
         self.obstacle = obstacle
@@ -86,7 +94,11 @@ class Recorder:
         self._has_told = self._is_done = False
         self._seeded_at = -1
         variables.on_change(self._note_change)
-        after_import(["random"], lambda _, random: _patch.before(random, "seed", self._note_seed))
+        after_import(
+            ["random", "numpy.random"], lambda _, x: _patch.before(x, "seed", self._note_seed)
+        )
+        # JAX draws from NumPy's generator as it is imported.
+        before_import("jax", lambda: self._note_first_use() if seeding.has_numpy_drawn() else None)
         rank.after_step.append(self._after_step)
         rank.checks.append(self._check_slow_start)
 
@@ -108,8 +120,11 @@ class Recorder:
                 self._steps.append(change)
 
     def _note_seed(self, *_: object, **__: object) -> None:
-        is_ours = variables.module_of(sys._getframe(3)).startswith("rollcall.")
-        if self._seeded_at < 0 and not is_ours:
+        if not variables.module_of(sys._getframe(3)).startswith("rollcall."):
+            self._note_first_use()
+
+    def _note_first_use(self) -> None:
+        if self._seeded_at < 0:
             with self._lock:
                 self._note_imports()
                 self._seeded_at = len(self._steps)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rollcall import _patch
+from rollcall._adapters.compiled.leader import await_leader
 from rollcall._state.instances import InstanceProvider
 from rollcall._state.values import ValueKind
 
@@ -33,12 +37,19 @@ def find_obstacle(_: object = None) -> str:
     return "" if known else f"JAX {jax.__version__} is laid out in an unknown way. Use 0.6 to 0.10"
 
 
+@functools.lru_cache(maxsize=None)
 def prepare(rank: Rank, _: object) -> None:
-    """Set-up compiles too."""
-    if not find_obstacle():
-        from rollcall._adapters.jax import compile_cache
+    """Speeds up the set-up of a restarted rank."""
+    if find_obstacle():
+        return
+    from rollcall._adapters.jax import compile_cache
 
-        compile_cache.keep_in_agent()
+    def before_joining(_: object, address: str | None = None, *__: object, **___: object) -> None:
+        if address in (None, given := os.environ["JAX_COORDINATOR_ADDRESS"]):
+            await_leader(given)
+
+    compile_cache.keep_in_agent()
+    _patch.before(_load("distributed").State, "initialize", before_joining)
 
 
 def _load(name: str) -> Any:

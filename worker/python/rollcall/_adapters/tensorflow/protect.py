@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib
+import json
+import os
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from rollcall import _patch
+from rollcall._adapters.compiled.leader import await_leader
 from rollcall._adapters.compiled.owners import OwnerProvider, ownership_of
 from rollcall._state.instances import InstanceProvider
 from rollcall._state.provider import Provider, Writer
@@ -37,6 +41,13 @@ def find_obstacle(_: object = None) -> str:
     return ""
 
 
+def _before_joining(*_: object, **__: object) -> None:
+    cluster = json.loads(os.environ.get("TF_CONFIG", "{}")).get("cluster", {})
+    for address in (cluster.get("chief") or cluster.get("worker", []))[:1]:
+        await_leader(address)
+
+
+@functools.lru_cache(maxsize=None)
 def prepare(rank: Rank, _: object) -> None:
     """What set-up makes must be followed too: its variables, its datasets and its seeds."""
     if not find_obstacle():
@@ -45,6 +56,8 @@ def prepare(rank: Rank, _: object) -> None:
         late_variables.late_variables()
         data.pipelines()
         random_ops.random_operations()
+        strategy = _load("distribute.collective_all_reduce_strategy").CollectiveAllReduceExtended
+        _patch.before(strategy, "_initialize_multi_worker", _before_joining)
 
 
 def _load(name: str) -> Any:
