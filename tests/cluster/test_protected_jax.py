@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from frameworks import long, needs_frameworks, slow
+from frameworks import PYTHON, long, needs_frameworks, slow
 from harness import closing_message
 from protected import (
     assert_exact,
@@ -74,3 +74,31 @@ def test_a_bad_step_that_recurs_ends_the_job_or_is_skipped(lab):
     expected = undisturbed(lab, jax("always", "by-itself"))()
     disturbed(lab, jax("always"), flags=[*flags, "--on-bad-step", "skip"]).ends()
     assert results(lab) == expected
+
+
+DRAWS = """
+import os, sys, time, numpy
+{}
+is_preloaded = "jax" in sys.modules
+import jax, rollcall
+print("drew", numpy.random.rand(), is_preloaded)
+kept = {{"weights": jax.numpy.ones(3)}}
+for step in rollcall.protect(kept=kept).steps(10**6):
+    kept["weights"] += 1
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "is_preloaded"),
+    [("", True), slow("numpy.random.seed(1)", False), slow("numpy.random.rand()", False)],
+)
+def test_the_draw_of_jaxs_import_is_where_it_was_in_a_cold_start(lab, first, is_preloaded):
+    job = disturbed(lab, [PYTHON, lab.script(DRAWS.format(first))], workers=1)
+
+    def starts():
+        return re.findall(r"drew (\S+) (\w+)", job.output)
+
+    lab.until("a safe step", lambda status: status["safe_step"] > 0)
+    lab.call("restart", "--drill", check=True)
+    assert starts() == [(starts()[0][0], "False"), (starts()[0][0], str(is_preloaded))]

@@ -110,7 +110,7 @@ def make_data():
         "x": dataset.batch(BATCH).prefetch(2),
         "validation_data": samples.take(12).batch(BATCH),
     }
-    return {**found, "steps_per_epoch": 7} if "repeated" in USES else found
+    return {**found, "steps_per_epoch": np.int64(7)} if "repeated" in USES else found
 
 
 class Striker(keras.callbacks.Callback):

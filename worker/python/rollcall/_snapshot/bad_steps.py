@@ -43,7 +43,7 @@ class BadSteps:
 
     def __init__(self, rank: Rank, framework: Framework, client: Client, losses: LossLog) -> None:
         self._rank, self._weights = rank, framework.weight_check
-        self._losses, self._orders = losses, client.orders.bad_steps
+        self._client, self._losses, self._orders = client, losses, client.orders.bad_steps
         # The last step whose batches have been dropped. Snapshots keep it.
         self.dropped_for = 0
         self._is_active = self._has_reported = self._is_suspicious = False
@@ -89,7 +89,8 @@ class BadSteps:
         was_tracing, has_stepped, self._step = self.is_tracing, step > self._step, step
         self._hooks.close()
         if has_stepped:
-            self._weights.read_sample(self._noting_in(self._bad_samples, step))
+            seconds = self._weights.read_sample(self._noting_in(self._bad_samples, step))
+            self._client.seconds_checking += seconds or 0
         if has_stepped and (was_tracing or self._is_suspicious):
             self.check_all()
         if was_tracing and not self.is_tracing and self._is_active:

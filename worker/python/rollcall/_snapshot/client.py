@@ -27,6 +27,8 @@ LOOK_FOR_SIGNAL_SECONDS = 0.05
 # The work on a snapshot of this size is shown as a phase, so that it is never taken for a stall.
 LEAST_SLOW_BYTES = 256 << 20
 WAIT_AT_EXIT_SECONDS = 30.0
+# Snapshots are spaced by their cost. They leave room for the checks in between, up to this share.
+MOST_SHARE_FOR_CHECKS = 0.6
 
 
 class Written(NamedTuple):
@@ -61,6 +63,8 @@ class Client:
         self._costs: collections.deque[float] = collections.deque(maxlen=3)
         # What has been spent on the next snapshot before its boundary.
         self.seconds_ahead = 0.0
+        # What the check of the weights has taken since the last snapshot, where that is costly.
+        self.seconds_checking = 0.0
         self._defer = True
         # The last grant that has been answered.
         self._used_grant = 0
@@ -235,6 +239,8 @@ class Client:
         start = time.monotonic()
         self._copy = draft.write(buffers, mappings, self._defer and not last)
         seconds += time.monotonic() - start
+        seconds += min(self.seconds_checking, MOST_SHARE_FOR_CHECKS * seconds)
+        self.seconds_checking = 0.0
         self._written = Written(
             draft, {"grant": grant, "step": self._step}, seconds, last, is_first
         )

@@ -50,8 +50,11 @@ class WeightCheck(Protocol):
 
     def begin_step(self, step: int) -> None: ...
 
-    def read_sample(self, receive: Callable[[float], None]) -> None:
-        """Now or later, `receive` gets a number that is finite if a few weights are."""
+    def read_sample(self, receive: Callable[[float], None]) -> float | None:
+        """Now or later, `receive` gets a number that is finite if a few weights are.
+
+        It may give the processor time that this has taken, for the snapshots to make up for.
+        """
 
     def find_bad(self) -> tuple[str, str] | None:
         """The name and the device of the first. All earlier reads have ended when it returns."""

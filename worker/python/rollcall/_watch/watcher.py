@@ -161,7 +161,11 @@ class Watcher:
                 rank.observe(alone=True)
 
     def _note_sigterm(self) -> None:
-        names = [SWALLOW_SIGTERM[name] for name in SWALLOW_SIGTERM if name in self._rank.frameworks]
+        # TensorFlow imports JAX too, so one that has formed a group comes first.
+        groups, found = self._rank.groups, SWALLOW_SIGTERM.keys() & self._rank.frameworks
+        names = [
+            SWALLOW_SIGTERM[x] for x in sorted(found, key=lambda x: (not groups.get(x, bool)(), x))
+        ]
         if not names:
             return
         with open("/proc/self/status", "rb") as status:

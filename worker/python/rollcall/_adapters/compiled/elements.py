@@ -22,7 +22,7 @@ class Sample:
         self._pieces = pieces
 
     def is_ready(self) -> bool:
-        raise NotImplementedError
+        return True
 
     def read(self) -> Any:
         """Waits for them. Gives one NumPy array of float64."""

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import hashlib
 import math
+import time
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterator
 
 import numpy
@@ -123,8 +124,10 @@ class WeightCheck:
     def begin_step(self, step: int) -> None:
         pass
 
-    def read_sample(self, receive: Receiver) -> None:
+    def read_sample(self, receive: Receiver) -> float:
+        began = time.thread_time()
         self._read_after_step(receive)
+        return time.thread_time() - began
 
     def _read(self, receive: Receiver) -> None:
         assert self._session and self._sampled

@@ -103,7 +103,7 @@ def follow(catalog: Catalog, weight: Weight) -> Callable[[dict[str, Any]], Any]:
     def look_up(given: dict[str, Any]) -> Any:
         value = given.get(root)
         for key in path:
-            value = _children(catalog, value).get(key)
+            value = (value if type(value) is dict else _children(catalog, value)).get(key)
         return value
 
     return look_up

@@ -117,8 +117,12 @@ class JaxArrayProvider(ArrayProvider):
         if any(each.is_deleted() for each in values):
             return None
         pieces = [each.addressable_data(0) for each in values]
-        device = pieces[0].devices()
-        return _JaxSample([_heads(count, *(x for x in pieces if x.devices() == device))])
+        device = pieces[0].device
+        pieces = [each for each in pieces if each.device == device]
+        # On a CPU, reading a small array takes less time than starting a computation.
+        if device.platform == "cpu" and all(x.size <= 16 * count and x.is_ready() for x in pieces):
+            return Sample([numpy.asarray(x).reshape(-1)[:count].astype("f4") for x in pieces])
+        return _JaxSample([_heads(count, *pieces)])
 
     def capture(self, value: Any, writer: Writer) -> None:
         elements, sharding = self.elements_of(value), value.sharding

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rollcall._snapshot.session import Session
 
 HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_end", "on_train_end")
+COUNTS = ("epochs", "initial_epoch", "batch_size", "steps_per_epoch")
 
 
 def _may_read_weights(callback: Any) -> bool:
@@ -40,6 +41,8 @@ class Fit(TrainerRun):
     ) -> None:
         """Call it before the fit, whose `arguments` it may change."""
         super().__init__(session, self._find_roots)
+        # These go into the snapshot's JSON, and a script may have computed them with NumPy.
+        arguments.update({x: arguments[x].item() for x in COUNTS if hasattr(arguments[x], "item")})
         self._keras, self._model, self._arguments, self._patches = keras, model, arguments, patches
         self._is_keras_3, self._back_end = providers.is_keras_3(keras), providers.back_end_of(keras)
         self._feed = self._make_feed()
@@ -188,7 +191,8 @@ class Fit(TrainerRun):
             state, index = model._jax_state, indices.get(id(variable))
             return None if index is None or not state else state["trainable_variables"][index]
 
-        provider: Any = self.session.catalog.handler_of(type(model.optimizer._iterations))
+        kind = providers.inside(self._keras, "backend").Variable
+        provider: Any = self.session.catalog.handler_of(kind)
         provider.find_in_fit = find
 
     def _begin(self, epoch: int) -> None:

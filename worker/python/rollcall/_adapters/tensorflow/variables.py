@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Sequence
 import numpy
 import tensorflow as tf
 from tensorflow.python.distribute import values
+from tensorflow.python.ops import gen_resource_variable_ops
 
 from rollcall._adapters.compiled.elements import ArrayProvider, Elements, Sample, read_shards
 from rollcall._adapters.tensorflow import late_variables
@@ -47,18 +48,15 @@ class _NumpyElements(Elements):
         return str(getattr(self._pieces[0], "device", "")).rpartition("/device:")[2]
 
 
-class _TensorSample(Sample):
+class _LateSample(Sample):
+    """It is read after the next step, so that nothing waits for the GPU."""
+
     def is_ready(self) -> bool:
-        return all("CPU:" in each.backing_device for each in self._pieces)
-
-
-def _head_of(tensor: Any, count: int) -> Any:
-    return tensor if tensor._num_elements() <= count else tf.reshape(tensor, [-1])[:count]
+        return False
 
 
 def _read(component: Any) -> Any:
-    with tf.device(component.device):
-        return tf.raw_ops.ReadVariableOp(resource=component.handle, dtype=component.dtype)
+    return gen_resource_variable_ops.read_variable_op(component.handle, component.dtype)
 
 
 class VariableProvider(ArrayProvider):
@@ -81,8 +79,10 @@ class VariableProvider(ArrayProvider):
         return bool(value.trainable)
 
     def sample(self, values: Sequence[Any], count: int) -> Sample:
-        firsts = (late_variables.components_of(each)[0] for each in values)
-        return _TensorSample([_head_of(_read(each), count) for each in firsts])
+        tensors = [_read(late_variables.components_of(each)[0]) for each in values]
+        if all("CPU:" in each.backing_device for each in tensors):
+            return Sample([numpy.ravel(each._numpy())[:count].copy() for each in tensors])
+        return _LateSample([tf.reshape(each, [-1])[:count] for each in tensors])
 
     def overwrite(self, value: Any, shards: Any) -> None:
         late_variables.assign(value, shards)
