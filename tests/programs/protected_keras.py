@@ -160,7 +160,9 @@ if "dies-after" in USES and faults.GENERATION == 1:
     os.kill(os.getpid(), signal.SIGKILL)
 
 weights = model.get_weights()
-np.savez(f"final-{RANK}.npz", *weights)
+# Each worker has moving averages of its own, and an export has the first worker's.
+own = [getattr(each, "_primary", each).numpy() for each in model.weights] if "legacy" in USES else 0
+np.savez(f"final-{RANK}.npz", *(own or weights))
 faults.report_arrays(
     weights,
     has_nan=any(bool(np.isnan(each).any()) for each in weights),

@@ -64,8 +64,8 @@ class Feed:
         """Initializes Keras's object that iterates over the data, and takes it over."""
         raise NotImplementedError
 
-    def after_restore(self, model: Any, patches: contextlib.ExitStack) -> None:
-        pass
+    def after_restore(self, model: Any, builds: bool, patches: contextlib.ExitStack) -> None:
+        """With `builds`, the model has all of its variables when this returns."""
 
     def batches_in_execution(self) -> int:
         """How many the next call of the step function takes."""
@@ -89,9 +89,8 @@ class Feed:
         """False if Keras learns only from a batch that fails to come that the epoch has ended."""
         raise NotImplementedError
 
-    def build(self, model: Any) -> None:
-        """Has the model make its variables, as its first step would."""
-        raise NotImplementedError
+    def build_before_restore(self, model: Any) -> None:
+        """Has the model make its variables, if this release can do that with no data."""
 
     def _roots(self) -> list[list[Root]]:
         return [[Root(f"data{i}", x, DATA | COVERED) for i, x in enumerate(self._sources)]]

@@ -69,16 +69,14 @@ class Keras2Feed(Feed):
     def batches_in_execution(self) -> int:
         return int(self._keras._step_increment) + 1
 
-    def after_restore(self, model: Any, patches: contextlib.ExitStack) -> None:
+    def after_restore(self, model: Any, builds: bool, patches: contextlib.ExitStack) -> None:
         """For this epoch, the fit was given None in the place of its iterator."""
         step = model.train_function
+        if builds and not model.run_eagerly:
+            step.get_concrete_function(self.iterator)
         undo = _patch.replace(model, "train_function", lambda _: step(self.iterator))
         self._undo_restore.callback(undo)
         patches.enter_context(self._undo_restore)
-
-    def build(self, model: Any) -> None:
-        if not model.run_eagerly:
-            model.train_function.get_concrete_function(pipelines().begin_pass(self._keras._dataset))
 
     def _begin(self, make: Callable[[], Any]) -> Any:
         if self.session.position:

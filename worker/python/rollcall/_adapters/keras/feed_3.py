@@ -48,9 +48,10 @@ class Keras3Feed(Feed):
     def batches_in_execution(self) -> int:
         return int(self._keras.steps_per_execution)
 
-    def build(self, model: Any) -> None:
-        with model.distribute_strategy.scope():
-            model._symbolic_build(data_batch=next(iter(self._keras._get_iterator())))
+    def build_before_restore(self, model: Any) -> None:
+        """On the other back ends, and under a strategy, the fit has done so."""
+        if self._back_end == "tensorflow" and model._distribute_strategy is None:
+            model._symbolic_build(data_batch=self._keras._distributed_dataset.element_spec)
 
     def _describe_start(self) -> dict[str, Any]:
         return {

@@ -179,8 +179,6 @@ class Fit(TrainerRun):
         """No step will be taken, and the lines after the fit need the variables all the same."""
         self._has_begun = self._has_ended = True
         self.begin_training()
-        if self._back_end == "tensorflow":
-            self._feed.build(self._model)
         self._resume()
 
     def _find_arrays_in_fit(self) -> None:
@@ -205,6 +203,8 @@ class Fit(TrainerRun):
         self.begin_training()
         if session.position and session.position["cursor"] is None:
             self._resume()
+            # Keras has done this for the epoch already, and the restore has undone it.
+            self._model.reset_metrics()
 
     def _resume(self) -> None:
         session, feed = self.session, self._feed
@@ -213,9 +213,13 @@ class Fit(TrainerRun):
         replay = functools.partial(
             feed.replay, position["data"], position["epoch"], position["batch"]
         )
+        # At the end of a fit, the variables are needed before any step has made them.
+        is_at_end = position["cursor"] is None
+        if is_at_end:
+            feed.build_before_restore(self._model)
         session.resume(self._roots, position["step"], replay, replays_last=feed.reads_ahead)
         self._batch = position["batch"]
-        feed.after_restore(self._model, self._patches)
+        feed.after_restore(self._model, is_at_end, self._patches)
 
     def _on_epoch_begin(
         self, method: Callable[..., None], callbacks: Any, epoch: int, logs: Any = None
