@@ -102,3 +102,25 @@ def test_the_draw_of_jaxs_import_is_where_it_was_in_a_cold_start(lab, first, is_
     lab.until("a safe step", lambda status: status["safe_step"] > 0)
     lab.call("restart", "--drill", check=True)
     assert starts() == [(starts()[0][0], "False"), (starts()[0][0], str(is_preloaded))]
+
+
+MAIN = "import jax\njax.distributed.initialize()\nimport training\ntraining.train()"
+TRAINING = """
+import time, jax
+def train():
+    time.sleep(20)
+    kept = {{"weights": jax.numpy.ones(3)}}
+    import rollcall
+    for _ in {}:
+        kept["weights"] += 1
+"""
+
+
+@long
+@pytest.mark.parametrize(
+    ("loop", "status"), [("rollcall.protect(kept=kept).steps(5)", 0), ("iter(int, 1)", 2)]
+)
+def test_only_a_program_that_never_names_protect_is_refused(lab, loop, status):
+    lab.script(TRAINING.format(loop), "training.py")
+    output = disturbed(lab, [PYTHON, lab.script(MAIN)], workers=2, flags=["--protect"]).ends(status)
+    assert ("add run = rollcall.protect(" in output) == bool(status)

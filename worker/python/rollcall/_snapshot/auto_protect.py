@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ OWN_LOOP = (
 )
 # A program may take a few steps to warm up.
 MOST_STEPS_BEFORE_LOOP = 10
+# A program may join its group first, and then import the module that trains.
+SECONDS_FOR_IMPORTS = 15.0
 
 
 def is_asked_for() -> bool:
@@ -32,7 +35,7 @@ def is_expected() -> bool:
 def watch(rank: Rank) -> None:
     if is_asked_for():
         rank.after_step.append(lambda: _check_step(rank))
-        rank.checks.append(lambda: _check_groups(rank))
+        rank.checks.append(_GroupCheck(rank))
         rank.at_exit.append(lambda: _check_exit(rank))
 
 
@@ -70,11 +73,34 @@ def _has_trainer() -> bool:
     return any(name in sys.modules for name in _adapters.PROTECT)
 
 
-def _check_groups(rank: Rank) -> None:
+def _names_protect_anywhere() -> bool:
+    """In any module of the program's that it has imported."""
+    from rollcall._state.functions import code_in
+    from rollcall._watch.stacks import is_own
+
+    modules = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))
+    own = [x for x in modules if type(x.get("__file__")) is str and is_own(x["__file__"])]
+    return _may_call_protect() or any(
+        "protect" in x.co_names for each in own for x in code_in(each)
+    )
+
+
+class _GroupCheck:
     """A loop of JAX or TensorFlow shows no steps, and so would train on unnoticed."""
-    others = any(formed() for name, formed in list(rank.groups.items()) if name != "torch")
-    if others and not (rank.protection_decided or _has_trainer() or _may_call_protect()):
-        refuse(rank, OWN_LOOP)
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._due: float | None = None
+
+    def __call__(self) -> None:
+        rank = self._rank
+        if self._due is None:
+            if any(formed() for name, formed in list(rank.groups.items()) if name != "torch"):
+                self._due = time.monotonic() + SECONDS_FOR_IMPORTS
+        elif time.monotonic() > self._due:
+            self._due = float("inf")
+            if not (rank.protection_decided or _has_trainer() or _names_protect_anywhere()):
+                refuse(rank, OWN_LOOP)
 
 
 def _check_exit(rank: Rank) -> None:

@@ -18,7 +18,7 @@ END = b"."
 
 
 class Store:
-    def __init__(self, path: str, most_bytes: int = MOST_BYTES) -> None:
+    def __init__(self, path: str, most_bytes: int | None = None) -> None:
         """The file is opened anew for each use, since a program may close any descriptor."""
         self._path, self._most_bytes = path, most_bytes
         # Where each record's encoded bytes are: their offset and their length.
@@ -67,7 +67,7 @@ class Store:
             return True
         name = binascii.hexlify(os.fsencode(key))
         line = b" ".join((b"\n" + kind.encode(), name, binascii.b2a_base64(data)[:-1], END))
-        if self.size + len(line) > self._most_bytes:
+        if self.size + len(line) > (self._most_bytes or MOST_BYTES):
             return False
         with open(self._path, "ab", buffering=0) as file:
             file.write(line)

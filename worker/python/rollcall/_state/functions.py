@@ -35,7 +35,7 @@ class _Fields:
         return default
 
 
-def _code_in(module: dict[str, Any]) -> Iterator[types.CodeType]:
+def code_in(module: dict[str, Any]) -> Iterator[types.CodeType]:
     """All that can be found of a module's code, from its functions and its running frames."""
     outer = [frame.f_code for frame in stack() if frame.f_globals is module]
     members = list(module.values())
@@ -91,7 +91,7 @@ class FunctionProvider(Provider):
     def create(self, kind: type, reader: Reader) -> Any:
         name, place = reader.facts
         module = vars(sys.modules[name]) if name in sys.modules else {"__name__": name}
-        code = next((each for each in _code_in(module) if _place_of(each) == place), None)
+        code = next((each for each in code_in(module) if _place_of(each) == place), None)
         if code is None:
             raise SnapshotMismatch(
                 f"it has {place[0]} from line {place[1]} of {name}, which is gone"
@@ -104,7 +104,7 @@ class FunctionProvider(Provider):
 
 
 def _code_set(module: str) -> set[types.CodeType]:
-    return set(_code_in(vars(sys.modules[module])))
+    return set(code_in(vars(sys.modules[module])))
 
 
 class CellProvider(Provider):
