@@ -88,9 +88,9 @@ class BadSteps:
             return
         was_tracing, has_stepped, self._step = self.is_tracing, step > self._step, step
         self._hooks.close()
-        if has_stepped:
-            seconds = self._weights.read_sample(self._noting_in(self._bad_samples, step))
-            self._client.seconds_checking += seconds or 0
+        note = self._noting_in(self._bad_samples, step)
+        if has_stepped and (seconds := self._weights.read_sample(note)):
+            self._client.seconds_checking += seconds
         if has_stepped and (was_tracing or self._is_suspicious):
             self.check_all()
         if was_tracing and not self.is_tracing and self._is_active:
