@@ -30,7 +30,6 @@ def keras(words):
         "legacy dataset",
         slow("legacy repeated stacked backup"),
         slow("legacy arrays unbuilt"),
-        slow("jax sequence"),
         slow("jax dataset stacked"),
         slow("torch arrays"),
     ],

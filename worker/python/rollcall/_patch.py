@@ -88,7 +88,10 @@ class Observers:
         self._failed = True
         if self._source:
             self._rank.release(self._source)
-        warn(f"cannot follow {self._subject} ({error!r}); the job runs on")
+        # JAX raises a failed collective's error at whoever next reads a result. The program will
+        # get it too, so the job does not run on.
+        if not any(library in str(error) for library in ("Gloo", "NCCL")):
+            warn(f"cannot follow {self._subject} ({error!r}); the job runs on")
 
     def before(self, owner: object, name: str, observer: Observer) -> None:
         before(owner, name, self.guard(observer))
